@@ -1,0 +1,1 @@
+"""`BatchNormReplica` and its kernels."""

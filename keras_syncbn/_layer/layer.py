@@ -1,0 +1,237 @@
+"""The Keras layer."""
+
+import numbers
+from collections.abc import MutableMapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_syncbn import _carrier, _collectives, _compat
+from keras_syncbn._compat import keras
+from keras_syncbn._layer import layout
+from keras_syncbn._layer.options import NAMES, Options
+from keras_syncbn._layer.training import normalize
+from keras_syncbn._moments import work_dtype
+
+
+@keras.utils.register_keras_serializable(package="keras_syncbn")
+class BatchNormReplica(keras.layers.BatchNormalization):
+    """Batch normalization whose moving statistics are those of the whole batch.
+
+    The layer never assigns its statistics. It hands its moments to the optimizer as their
+    gradients, so it must be trained by one from `wrap_optimizer`. That optimizer pools, by
+    count, the unmasked values of all the training-mode calls whose gradients reach it in one
+    update, on all replicas and in all micro-batches. With N of them per channel, and their mean
+    and biased variance, it sets:
+
+        moving_mean     = momentum * moving_mean     + (1 - momentum) * mean
+        moving_variance = momentum * moving_variance + (1 - momentum) * variance * N / (N - 1)
+
+    If N is 0, or a moment is not finite, the statistics stay as they were. Nothing normalizes
+    across accumulated micro-batches.
+
+    It takes the arguments of `keras.layers.BatchNormalization`, except `renorm=True`, and:
+
+    Args:
+        synchronized: Normalize with the moments of all replicas, not each with its own.
+        group_size: With `synchronized`, only among each run of this many replicas.
+        weighting: With `synchronized`, `"equal"` gives each non-empty replica the same weight in
+            a call, in the moving statistics too. `"count"` weighs by the number of values.
+        virtual_batch_size: Without `synchronized`, normalize each run of this many rows alone.
+        unbiased: Whether to apply N / (N - 1), which is 1 when N is 1.
+
+    Example:
+        >>> from keras_syncbn import wrap_optimizer
+        >>> model = keras.Sequential([keras.Input((1,)), BatchNormReplica(momentum=0.0)])
+        >>> model.compile(wrap_optimizer(keras.optimizers.SGD)(gradient_accumulation_steps=2), "mse")
+        >>> x = np.array([[1.0], [2.0], [3.0], [6.0]])
+        >>> _ = model.fit(x, x, batch_size=2, verbose=0)
+        >>> model.layers[0].moving_mean.numpy().tolist()
+        [3.0]
+    """
+
+    last_call_trained = False
+
+    def __init__(
+        self,
+        axis: int = -1,
+        momentum: float = 0.99,
+        epsilon: float = 1e-3,
+        center: bool = True,
+        scale: bool = True,
+        beta_initializer: Any = "zeros",
+        gamma_initializer: Any = "ones",
+        moving_mean_initializer: Any = "zeros",
+        moving_variance_initializer: Any = "ones",
+        beta_regularizer: Any = None,
+        gamma_regularizer: Any = None,
+        beta_constraint: Any = None,
+        gamma_constraint: Any = None,
+        renorm: bool = False,
+        renorm_clipping: dict[str, float] | None = None,
+        renorm_momentum: float = 0.99,
+        synchronized: bool = False,
+        *,
+        group_size: int | None = None,
+        weighting: str = "count",
+        virtual_batch_size: int | None = None,
+        unbiased: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        options = Options(
+            momentum, epsilon, synchronized, group_size, weighting, virtual_batch_size, unbiased
+        )
+        check_stock_features(renorm, kwargs.get("adjustment"))
+        super().__init__(
+            axis=single_axis(axis),
+            center=center,
+            scale=scale,
+            beta_initializer=beta_initializer,
+            gamma_initializer=gamma_initializer,
+            moving_mean_initializer=moving_mean_initializer,
+            moving_variance_initializer=moving_variance_initializer,
+            beta_regularizer=beta_regularizer,
+            gamma_regularizer=gamma_regularizer,
+            beta_constraint=beta_constraint,
+            gamma_constraint=gamma_constraint,
+            **kwargs,
+        )
+        options.apply_to(self)
+        self.renorm_clipping = renorm_clipping
+        self.renorm_momentum = renorm_momentum
+
+    def build(self, input_shape: Sequence[int | None]) -> None:
+        _collectives.check_strategy()
+        shape = tuple(input_shape)
+        if len(shape) < 2 or not -len(shape) <= self.axis < len(shape):
+            raise ValueError(
+                f"Layer '{self.name}' needs an input of rank 2 or more that has its `axis`. "
+                f"Received: axis={self.axis} and an input of shape {shape}."
+            )
+        channels = shape[self.axis]
+        if channels is None:
+            raise ValueError(
+                f"Layer '{self.name}' needs the size of its channel `axis`, but axis={self.axis} "
+                f"of the input shape {shape} is unknown. Fix that size, or name another axis."
+            )
+        Options.of(self).check_axis(self.axis % len(shape))
+        self.gamma = _compat.layers.add_parameter(self, "gamma", channels) if self.scale else None
+        self.beta = _compat.layers.add_parameter(self, "beta", channels) if self.center else None
+        self._add_statistics(channels)
+        self.input_spec = keras.layers.InputSpec(ndim=len(shape), axes={self.axis: channels})
+        self.built = True
+
+    def _add_statistics(self, channels: int) -> None:
+        dtype = work_dtype(self.dtype).name
+        for name, shape, initializer in (
+            ("moving_mean", (channels,), self.moving_mean_initializer),
+            ("moving_variance", (channels,), self.moving_variance_initializer),
+            ("carrier", (_carrier.ROWS, channels), "zeros"),
+        ):
+            _compat.layers.add_statistic(self, name, shape, initializer, dtype)
+
+    @tf.autograph.experimental.do_not_convert
+    def call(self, inputs: tf.Tensor, training: Any = None, mask: Any = None) -> tf.Tensor:
+        inputs = tf.convert_to_tensor(inputs)
+        if not inputs.dtype.is_floating:
+            inputs = tf.cast(inputs, self.compute_dtype)
+        axis = self.axis % inputs.shape.rank
+        # The input spec lets an unknown channel size through once the layer is built.
+        inputs.set_shape(self._channel_shape(inputs, axis, None))
+        if mask is not None:
+            mask = tf.convert_to_tensor(mask)
+            layout.check_mask(mask, inputs, axis)
+        training = _compat.layers.in_training(self, training)
+        if tf.is_tensor(training):
+            outputs = tf.cond(
+                tf.cast(training, tf.bool),
+                lambda: self._train(inputs, mask, axis),
+                lambda: self._infer(inputs, axis),
+            )
+        else:
+            outputs = self._train(inputs, mask, axis) if training else self._infer(inputs, axis)
+        return tf.cast(outputs, self.compute_dtype)
+
+    def _train(self, inputs: tf.Tensor, mask: tf.Tensor | None, axis: int) -> tf.Tensor:
+        _collectives.check_strategy()
+        if _compat.in_vectorized_map():
+            raise ValueError(
+                f"Layer '{self.name}' cannot train inside `tf.vectorized_map`, which drops custom "
+                "gradients. `TimeDistributed` uses it when the time axis is unknown. Apply the "
+                "layer directly to the whole input: it takes any rank."
+            )
+        self.last_call_trained = True
+        channels, dtype = inputs.shape[axis], self.moving_mean.dtype
+        gamma, beta = (
+            None if weight is None else tf.convert_to_tensor(_compat.layers.raw(weight))
+            for weight in (self.gamma, self.beta)
+        )
+        if gamma is None:
+            gamma = tf.ones(channels, dtype if beta is None else beta.dtype)
+        if beta is None:
+            beta = tf.zeros_like(gamma)
+        return normalize(self, Options.of(self), inputs, mask, axis, gamma, beta)
+
+    def _infer(self, inputs: tf.Tensor, axis: int) -> tf.Tensor:
+        """Plain ops, as in the stock layer, so that exporters and converters can fold them."""
+        self.last_call_trained = False
+        dtype = work_dtype(inputs.dtype)
+
+        def read(weight: Any) -> tf.Tensor | None:
+            if weight is None:
+                return None
+            value = tf.cast(tf.convert_to_tensor(_compat.layers.raw(weight)), dtype)
+            if _carrier.is_statistic(weight):
+                value = tf.stop_gradient(value)
+            if axis == inputs.shape.rank - 1:
+                return value
+            return tf.reshape(value, self._channel_shape(inputs, axis, 1))
+
+        weights = map(read, (self.moving_mean, self.moving_variance, self.beta, self.gamma))
+        outputs = tf.nn.batch_normalization(tf.cast(inputs, dtype), *weights, self.epsilon)
+        return tf.cast(outputs, inputs.dtype)
+
+    def _channel_shape(self, inputs: tf.Tensor, axis: int, other: int | None) -> list[int | None]:
+        channels = self.moving_mean.shape[0]
+        return [channels if i == axis else other for i in range(inputs.shape.rank)]
+
+    def set_weights(self, weights: Sequence[np.ndarray]) -> None:
+        """Takes this layer's list of weights, or a stock layer's, which lacks the last."""
+        if self.built and len(weights) == len(self.weights) - 1:
+            weights = [*weights, self.carrier.numpy()]
+        super().set_weights(weights)
+
+    def save_own_variables(self, store: MutableMapping[str, Any]) -> None:
+        for index, weight in enumerate(self.weights[:-1]):
+            store[str(index)] = weight.numpy()
+
+    def load_own_variables(self, store: MutableMapping[str, Any]) -> None:
+        expected, found = len(self.weights[:-1]), len(store.keys())
+        if found != expected:
+            raise ValueError(
+                f"Layer '{self.name}' has {expected} weights to load, but the file holds {found} "
+                "for it. Build the model first, and load a stock model's file before `convert`."
+            )
+        if found:
+            self.set_weights([np.asarray(store[str(index)]) for index in range(found)])
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), **{name: getattr(self, name) for name in NAMES}}
+
+
+def single_axis(axis: Any) -> int:
+    """Keras 2 spells one axis as a list of one."""
+    if isinstance(axis, Sequence) and len(axis) == 1:
+        axis = axis[0]
+    if isinstance(axis, bool) or not isinstance(axis, numbers.Integral):
+        raise TypeError(f"`axis` must be one integer, the channel axis. Received: axis={axis!r}")
+    return int(axis)
+
+
+def check_stock_features(renorm: bool, adjustment: object) -> None:
+    for name, used in (("renorm", renorm), ("adjustment", adjustment is not None)):
+        if used:
+            raise ValueError(
+                f"BatchNormReplica does not support `{name}`. Drop it, or keep the stock layer."
+            )

@@ -1,0 +1,79 @@
+"""Brings an input of any rank and axis, and its mask, into the shape that the sweeps take."""
+
+import math
+from typing import Any
+
+import tensorflow as tf
+
+
+def check_mask(mask: tf.Tensor, inputs: tf.Tensor, axis: int) -> None:
+    expected = _without(inputs.shape.as_list(), axis)
+    given = mask.shape.as_list()
+    if len(given) > len(expected) or any(
+        size not in (None, 1) and full not in (None, size) for size, full in zip(given, expected)
+    ):
+        raise ValueError(
+            f"`mask` must have the input's shape without the channel axis, {tuple(expected)}. It "
+            f"may leave out trailing axes or have size 1 on some. Received: a mask of shape "
+            f"{tuple(given)} for an input of shape {tuple(inputs.shape)}."
+        )
+
+
+class Layout:
+    """Views an input as (rows, channels, columns), which copies nothing.
+
+    With a virtual batch size there is one more axis in front, for the virtual batches. The last
+    of them is padded to full length, and the padding is masked.
+    """
+
+    def __init__(self, inputs: tf.Tensor, axis: int, virtual_batch_size: int | None = None) -> None:
+        self._axis = axis
+        self._static_shape = inputs.shape
+        self._shape = inputs.shape.as_list()
+        if None in self._shape:
+            dynamic = tf.shape(inputs)
+            self._shape = [dynamic[i] if n is None else n for i, n in enumerate(self._shape)]
+        self._padding: Any = None
+        if virtual_batch_size is None:
+            self._leading = [_product(self._shape[:axis])]
+        else:
+            batch = self._shape[0]
+            batches = (batch + virtual_batch_size - 1) // virtual_batch_size
+            self._leading = [batches, virtual_batch_size * _product(self._shape[1:axis])]
+            if tf.is_tensor(batch) or batch % virtual_batch_size:
+                self._padding = batches * virtual_batch_size - batch
+        self._columns = _product(self._shape[axis + 1 :])
+
+    def fold(self, inputs: tf.Tensor) -> tf.Tensor:
+        return self._fold(inputs, self._shape[self._axis])
+
+    def fold_mask(self, mask: tf.Tensor | None) -> tf.Tensor | None:
+        if mask is None and self._padding is None:
+            return None
+        shape = _without(self._shape, self._axis)
+        given = tf.constant(True) if mask is None else tf.cast(mask, tf.bool)
+        given = given[(..., *[None] * (len(shape) - given.shape.rank))]
+        return self._fold(tf.broadcast_to(given, shape, name="mask_to_input_shape"), 1)
+
+    def unfold(self, outputs: tf.Tensor) -> tf.Tensor:
+        if self._padding is None:
+            outputs = tf.reshape(outputs, self._shape)
+        else:
+            batch, *rest = self._shape
+            outputs = tf.reshape(outputs, [batch + self._padding, *rest])[:batch]
+        outputs.set_shape(self._static_shape)
+        return outputs
+
+    def _fold(self, values: tf.Tensor, channels: int) -> tf.Tensor:
+        if self._padding is not None:
+            values = tf.pad(values, [[0, self._padding]] + [[0, 0]] * (values.shape.rank - 1))
+        return tf.reshape(values, [*self._leading, channels, self._columns])
+
+
+def _product(sizes: list[Any]) -> Any:
+    fixed = math.prod(size for size in sizes if not tf.is_tensor(size))
+    return math.prod(filter(tf.is_tensor, sizes), start=fixed)
+
+
+def _without(shape: list[Any], axis: int) -> list[Any]:
+    return shape[:axis] + shape[axis + 1 :]

@@ -1,0 +1,145 @@
+"""The passes over a whole input: all the work that grows with the batch.
+
+Inputs have the shape (..., rows, channels, columns), masks have 1 in place of the channels, and
+what is per channel has 1 in place of the rows and columns. An input stays in its own type, and is
+widened as it is read.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from keras_syncbn._moments import work_dtype
+
+_BLOCK = 64
+
+
+class Engine(NamedTuple):
+    """How the reductions of a sweep run. `dispatch` chooses one."""
+
+    reduce: Callable[..., Any]  # called with a reduction and its arguments
+    total: Callable[[tf.Tensor], tf.Tensor]  # a per-channel sum that is good to rounding
+
+
+def total(values: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_sum(values, (-3, -1), keepdims=True)
+
+
+def blocked_total(values: tf.Tensor) -> tf.Tensor:
+    """`total` for TensorFlow's own kernel, which adds row by row and loses 1e-4 in a long batch."""
+    rows, channels, columns = values.shape[-3:]
+    if columns != 1:
+        return total(tf.cast(tf.reduce_sum(values, -1, keepdims=True), tf.float64))
+    if rows is not None and rows <= 16 * _BLOCK:
+        return total(values)
+    shape = tf.shape(values)
+    length = shape[-3] // _BLOCK
+    head, tail = values[..., : length * _BLOCK, :, :], values[..., length * _BLOCK :, :, :]
+    blocks = tf.reshape(head, tf.concat([shape[:-3], [_BLOCK, length, channels, 1]], 0))
+    return total(tf.cast(tf.concat([tf.reduce_sum(blocks, -4), tail], -3), tf.float64))
+
+
+def moment_sums(engine: Engine, x: tf.Tensor, mask: tf.Tensor | None) -> tuple[tf.Tensor, ...]:
+    """The arguments of `Moments.from_sums`, about an origin so near the mean that none cancels."""
+    if mask is None:
+        origin = engine.reduce(_sample_mean, x)
+        shape = tf.shape(x, tf.int64)
+        count = shape[-3] * shape[-1]
+    else:
+        origin, count = engine.reduce(_masked_mean, x, mask)
+    first = engine.reduce(_deviation_sum, engine.total, False, x, origin, mask)
+    second = engine.reduce(_deviation_sum, engine.total, True, x, origin, mask)
+    return origin, count, first, second
+
+
+def outputs(
+    _: Engine, x: tf.Tensor, center: tf.Tensor, scale: tf.Tensor, offset: tf.Tensor
+) -> tf.Tensor:
+    return tf.cast(deviations(x, center, None) * scale + offset, x.dtype)
+
+
+def gradient_sums(
+    engine: Engine, x: tf.Tensor, dy: tf.Tensor, center: tf.Tensor, mask: tf.Tensor | None
+) -> tf.Tensor:
+    """The sums of dy and of dy (x - center), stacked."""
+    if mask is not None:
+        return engine.reduce(_masked_gradient_sums, x, dy, center, mask)
+    return tf.stack([engine.reduce(_wide_sum, dy), engine.reduce(_product_sum, x, dy, center)])
+
+
+def input_gradient(
+    _: Engine,
+    x: tf.Tensor,
+    dy: tf.Tensor,
+    center: tf.Tensor,
+    scale: tf.Tensor,
+    slope: tf.Tensor,
+    intercept: tf.Tensor,
+    mask: tf.Tensor | None,
+) -> tf.Tensor:
+    centered, upstream = live_values(x, dy, center, mask)
+    through_moments = only(mask, centered * slope + intercept)
+    return tf.cast(upstream * scale + through_moments, x.dtype)
+
+
+def only(mask: tf.Tensor | None, values: tf.Tensor) -> tf.Tensor:
+    return values if mask is None else tf.where(mask, values, tf.zeros((), values.dtype))
+
+
+def deviations(x: tf.Tensor, center: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
+    return only(mask, tf.cast(x, center.dtype) - center)
+
+
+def live_values(
+    x: tf.Tensor, dy: tf.Tensor, center: tf.Tensor, mask: tf.Tensor | None
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """x - center and dy, both zero at masked places where either is not finite.
+
+    A loss that ignores a NaN output sends back 0 or NaN for it, depending on how it is written.
+    """
+    centered, upstream = deviations(x, center, None), tf.cast(dy, center.dtype)
+    live = None if mask is None else mask | tf.math.is_finite(centered * upstream)
+    return only(live, centered), only(live, upstream)
+
+
+def _sample_mean(x: tf.Tensor) -> tf.Tensor:
+    # Prime sample sizes, so that the strides do not land on the same pixel of every image.
+    shape = tf.shape(x)
+    down = shape[-3] // (509 if x.shape[-1] == 1 else 13) + 1
+    across = shape[-1] // 127 + 1
+    sample = x[..., down // 2 :: down, :, across // 2 :: across]
+    sample.set_shape([*x.shape[:-3], None, x.shape[-2], None])
+    return tf.reduce_mean(tf.cast(sample, work_dtype(x.dtype)), (-3, -1), keepdims=True)
+
+
+def _masked_mean(x: tf.Tensor, mask: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    count = total(tf.cast(mask, tf.int64))
+    sums = _wide_sum(only(mask, x))
+    return tf.math.divide_no_nan(sums, tf.cast(count, sums.dtype)), count
+
+
+def _deviation_sum(
+    add_up: Callable[[tf.Tensor], tf.Tensor],
+    squared: bool,
+    x: tf.Tensor,
+    origin: tf.Tensor,
+    mask: tf.Tensor | None,
+) -> tf.Tensor:
+    values = deviations(x, origin, mask)
+    return tf.cast(add_up(tf.square(values) if squared else values), origin.dtype)
+
+
+def _wide_sum(values: tf.Tensor) -> tf.Tensor:
+    return total(tf.cast(values, work_dtype(values.dtype)))
+
+
+def _product_sum(x: tf.Tensor, dy: tf.Tensor, center: tf.Tensor) -> tf.Tensor:
+    return total(tf.cast(dy, center.dtype) * deviations(x, center, None))
+
+
+def _masked_gradient_sums(
+    x: tf.Tensor, dy: tf.Tensor, center: tf.Tensor, mask: tf.Tensor
+) -> tf.Tensor:
+    centered, upstream = live_values(x, dy, center, mask)
+    return tf.stack([total(upstream), total(upstream * centered)])

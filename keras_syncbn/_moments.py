@@ -1,0 +1,63 @@
+"""Count, mean and squared deviations of some values, and how such triples merge."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import tensorflow as tf
+
+
+class Moments(NamedTuple):
+    """Three float64 tensors of one shape. Where the count is zero, so is the rest."""
+
+    count: tf.Tensor  # type: ignore[assignment]  # hides tuple.count
+    mean: tf.Tensor
+    squares: tf.Tensor  # the sum of squared deviations from the mean
+
+    @classmethod
+    def from_sums(
+        cls, origin: tf.Tensor, count: tf.Tensor, first: tf.Tensor, second: tf.Tensor
+    ) -> Moments:
+        """From the sums of (x - origin) and of its square."""
+        offset = tf.math.divide_no_nan(first, count)
+        mean = tf.where(count > 0, origin + offset, tf.zeros_like(offset))
+        squares = second - first * offset
+        # Unlike `maximum`, which differs between devices, this keeps a NaN.
+        squares = tf.where(squares < 0, tf.zeros_like(squares), squares)
+        return cls(tf.broadcast_to(count, tf.shape(mean)), mean, squares)
+
+    def to_sums(self, origin: tf.Tensor) -> tf.Tensor:
+        """The inverse of `from_sums`, stacked. Sums about one origin merge by adding."""
+        offset = self.mean - origin
+        first = self.count * offset
+        return tf.stack([self.count, first, self.squares + first * offset])
+
+    def merged(self) -> Moments:
+        """Pools the parts along the first axis, by Chan's formula."""
+        count = tf.reduce_sum(self.count, 0)
+        mean = tf.math.divide_no_nan(tf.reduce_sum(self.count * self.mean, 0), count)
+        squares = self.squares + self.count * tf.square(self.mean - mean)
+        return Moments(count, mean, tf.reduce_sum(squares, 0))
+
+    def variance(self, unbiased: bool | tf.Tensor = False) -> tf.Tensor:
+        corrected = tf.logical_and(unbiased, self.count > 1)
+        return tf.math.divide_no_nan(self.squares, self.count - tf.cast(corrected, tf.float64))
+
+
+def work_dtype(dtype: tf.DType | str) -> tf.DType:
+    """The type in which values of `dtype` are summed: float32 at least."""
+    return tf.float64 if dtype == tf.float64 else tf.float32
+
+
+def truncate(value: tf.Tensor, bits: int) -> tf.Tensor:
+    """Keeps the leading `bits` significant bits of a float64 tensor.
+
+    A cast there and back would be shorter, but XLA may remove such a pair.
+    """
+    kept = tf.constant(-1 << (53 - bits), tf.int64)
+    return tf.bitcast(tf.bitwise.bitwise_and(tf.bitcast(value, tf.int64), kept), tf.float64)
+
+
+def representable(value: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    """A float64 tensor next to `value` that casts to `dtype` without rounding."""
+    return value if dtype == tf.float64 else truncate(value, 24)

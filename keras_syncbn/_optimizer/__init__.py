@@ -1,0 +1,1 @@
+"""`wrap_optimizer`: the statistics update and gradient accumulation."""
