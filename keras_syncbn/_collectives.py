@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from keras_syncbn import _checks
-from keras_syncbn._moments import Moments, work_dtype
+from keras_syncbn._moments import work_dtype
 
 _UNSUPPORTED = ("TPUStrategy", "ParameterServerStrategy", "CentralStorageStrategy")
 
@@ -73,11 +73,6 @@ def all_reduce(tensor: tf.Tensor, *, group_size: int | None = None) -> tf.Tensor
         return _sum(tensor)
     group = replica_id() // size
     return tf.gather(_sum_in_rows(tensor, group, replica_count() // size), group)
-
-
-def gather_moments(moments: Moments) -> Moments:
-    """The moments of all replicas along a new first axis, in one collective."""
-    return Moments(*tf.unstack(gather(tf.stack(moments)), axis=1))
 
 
 def gather(tensor: tf.Tensor) -> tf.Tensor:

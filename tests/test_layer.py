@@ -100,7 +100,7 @@ def test_a_gradient_penalty_has_the_right_gradient(wrap, mask):
             outer.watch(x)
             with tf.GradientTape() as inner:
                 inner.watch(x)
-                y = tf.sin(layer(x, training=True, mask=mask))
+                y = tf.sin(layer(x, training=True, mask=None if mask is None else tf.constant(mask)))
             loss = tf.add_n([tf.reduce_sum(g**2) for g in inner.gradient(y, sources)])
         return outer.gradient(loss, sources)
 
@@ -184,10 +184,8 @@ def test_freeze_and_thaw(born_frozen):
 
 
 def test_an_inference_call_trains_gamma_but_not_the_statistics():
-    base, inputs, (x,) = h.dense_model(), keras.Input((3,)), h.pieces([(8, 3)])
-    model = keras.Model(inputs, base(inputs, training=False))
-    model.compile(h.SGD(0.1), "mse")
-    model.fit(x, x[:, :2], verbose=0)
+    base = h.dense_model()
+    h.trainer(0, base, h.SGD(0.1), loss=lambda x: base(x, training=False))(h.pieces([(8, 3)]))
     h.assert_statistics(base.layers[0], (0.0, 1.0), 0)
     assert (base.layers[0].gamma.numpy() != 1).all()
 

@@ -57,6 +57,8 @@ CASES |= {
     "clipvalue": _case(O.SGD, learning_rate=0.5, clipvalue=0.02),
     "ema": _case(O.SGD, learning_rate=0.1, use_ema=True, ema_momentum=0.5),
 }
+if h.KERAS_3 and tuple(map(int, keras.__version__.split(".")[:2])) < (3, 12):
+    CASES.pop("Muon", None)  # Keras's own fails on TensorFlow.
 if hasattr(O, "MultiOptimizer"):
     CASES["multi"] = _keras_multi
 if not h.KERAS_3:
@@ -126,7 +128,11 @@ def check_case(case, replicas, steps, mode="graph", **options):
 
 @pytest.mark.parametrize("case", CASES)
 def test_every_optimizer_accumulates_over_replicas(case):
-    check_case(case, 2, 2)
+    if case == "Nadam" and not h.KERAS_3:
+        # It counts steps in Python, so its own result changes when it is traced.
+        check_case(case, 0, 2, "eager")
+    else:
+        check_case(case, 2, 2)
 
 
 @pytest.mark.parametrize("case", [c for c in CASES if c == "Adam" or c.endswith(("multi", "ema"))])

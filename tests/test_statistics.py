@@ -148,7 +148,9 @@ def _shared(layer, x):
 
 def _looped(layer, x):
     def body(i, total):
-        return i + 1, total + tf.reduce_sum(tf.sin(layer(x[i : i + 1], training=True)))
+        # A slice has a size that XLA learns only at run time, which TensorFlow 2.15 refuses.
+        row = x[i : i + 1] if h.KERAS_3 else x[i][None]
+        return i + 1, total + tf.reduce_sum(tf.sin(layer(row, training=True)))
 
     return tf.while_loop(lambda *_: True, body, (0, 0.0), maximum_iterations=4)[1]
 

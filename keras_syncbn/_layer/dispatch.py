@@ -26,7 +26,8 @@ _ROUND_ROWS = 49 * _ROUND_BATCHES
 
 def compiled(kernel: Kernel, *arguments: Any) -> Any:
     """Runs a kernel under XLA. Arguments that are not tensors are constants of it."""
-    return _call(kernel, arguments, jit=True)
+    # Within XLA, a nested compiled function would silently read a dynamic slice past its end.
+    return _call(kernel, arguments, jit=not _compat.in_xla())
 
 
 def choose(inputs: tf.Tensor, axis: int) -> Kernel:

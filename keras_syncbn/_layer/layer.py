@@ -11,7 +11,7 @@ from keras_syncbn import _carrier, _collectives, _compat
 from keras_syncbn._compat import keras
 from keras_syncbn._layer import layout
 from keras_syncbn._layer.options import NAMES, Options
-from keras_syncbn._layer.training import normalize
+from keras_syncbn._layer.training import normalize, vectorized_map_error
 from keras_syncbn._moments import work_dtype
 
 
@@ -156,11 +156,7 @@ class BatchNormReplica(keras.layers.BatchNormalization):
     def _train(self, inputs: tf.Tensor, mask: tf.Tensor | None, axis: int) -> tf.Tensor:
         _collectives.check_strategy()
         if _compat.in_vectorized_map():
-            raise ValueError(
-                f"Layer '{self.name}' cannot train inside `tf.vectorized_map`, which drops custom "
-                "gradients. `TimeDistributed` uses it when the time axis is unknown. Apply the "
-                "layer directly to the whole input: it takes any rank."
-            )
+            raise vectorized_map_error(self)
         self.last_call_trained = True
         channels, dtype = inputs.shape[axis], self.moving_mean.dtype
         gamma, beta = (

@@ -14,6 +14,14 @@ from keras_syncbn._layer.options import Options
 from keras_syncbn._moments import Moments
 
 
+def vectorized_map_error(layer: _carrier.Owner) -> ValueError:
+    return ValueError(
+        f"Layer '{layer.name}' cannot train inside `tf.vectorized_map`, which drops custom "
+        "gradients. `TimeDistributed` uses it when the time axis is unknown. Apply the layer "
+        "directly to the whole input: it takes any rank."
+    )
+
+
 def measure(inputs: tf.Tensor, mask: tf.Tensor | None, axis: int) -> Moments:
     """The per-channel moments of an input's unmasked values."""
     layout = Layout(inputs, axis)

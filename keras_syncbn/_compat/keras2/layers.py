@@ -49,8 +49,13 @@ def attach_weight(layer: Any, name: str, variable: Any) -> None:
     setattr(layer, name, variable)
 
 
-def detach_weight(layer: Any, name: str) -> None:
+def detach(layer: Any, name: str) -> None:
     delattr(layer, name)
+
+
+def name_scope(layer: Any) -> str:
+    """The TensorFlow name scope for a built layer's new variables."""
+    return "".join(layer.moving_mean.name.rpartition("/")[:2])
 
 
 def set_class(layer: Any, cls: type) -> None:

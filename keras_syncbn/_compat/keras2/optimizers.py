@@ -118,7 +118,9 @@ class _LegacyHooks(_Hooks):
         base = super().apply_gradients
         kwargs.update({"name": name} if name else {})
         skipped = not experimental_aggregate_gradients
-        return self._intercept(list(grads_and_vars), skipped, lambda pairs: base(pairs, **kwargs))
+        result = self._intercept(list(grads_and_vars), skipped, lambda pairs: base(pairs, **kwargs))
+        # The legacy loss scaler branches between this and an op.
+        return result if tf.executing_eagerly() else tf.no_op()
 
 
 class _ScalerHooks(Mixin):

@@ -73,9 +73,16 @@ def attach_weight(layer: Any, name: str, variable: Any) -> None:
     variable._path = f"{layer.path or layer.name}/{name}"
 
 
-def detach_weight(layer: Any, name: str) -> None:
-    layer._untrack_variable(getattr(layer, name))
-    delattr(layer, name)
+def detach(layer: Any, name: str) -> None:
+    """As `delattr`, which in Keras 3 also runs the garbage collector: a minute per large model."""
+    if isinstance(value := vars(layer).pop(name), keras.Variable):
+        layer._untrack_variable(value)
+    layer._delete_tracking(name)
+
+
+def name_scope(layer: Any) -> str:
+    """The TensorFlow name scope for a built layer's new variables."""
+    return ""
 
 
 def set_class(layer: Any, cls: type) -> None:

@@ -13,6 +13,7 @@ from keras_syncbn._compat.interception import Interceptor, Pairs, weights_among
 
 OPTIMIZERS = (keras.optimizers.Optimizer,)
 LossScaler = keras.optimizers.LossScaleOptimizer
+_AVERAGES = "_model_variables_moving_average"
 
 
 class _Hooks(Mixin):
@@ -63,8 +64,7 @@ class _Hooks(Mixin):
 
     def _intercept(self, pairs: Pairs, base_step: Any) -> None:
         if pairs:
-            with keras.name_scope(self.name):
-                self.build([variable for _, variable in pairs])
+            _build_once(self, [variable for _, variable in pairs])
             self._syncbn.apply(pairs, base_step)
 
     def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
@@ -80,8 +80,49 @@ class _ScalerHooks(Mixin):
         with self._syncbn.hiding_accumulation():
             super().build(var_list)
 
+    @tf.autograph.experimental.do_not_convert
+    def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
+        if trainable_variables is not None:
+            _build_once(self, list(trainable_variables))
+        super().apply(grads, trainable_variables)
+
     def check_finite(self, grads: Sequence[Any]) -> tf.Tensor:
         return common.on_all_replicas(super().check_finite(grads))
+
+
+class _PaddedAverages(_Hooks):
+    """For a `SwapEMAWeights` that pairs the averages with all the model's variables by position.
+
+    It gets a copy of each statistic as that statistic's average, so its swap changes nothing.
+    """
+
+    @property
+    def _model_variables_moving_average(self) -> list[Any]:
+        if _AVERAGES not in vars(self):
+            raise AttributeError(_AVERAGES)
+        if not common.calling_instance(keras.callbacks.SwapEMAWeights):
+            return vars(self)[_AVERAGES]
+        averages = iter(vars(self)[_AVERAGES])
+        with common.scope_of(self._distribution_strategy):
+            return [
+                tf.Variable(variable.numpy()) if common.owner_of(variable) else next(averages)
+                for variable in self._syncbn.variables
+            ]
+
+    @_model_variables_moving_average.setter
+    def _model_variables_moving_average(self, averages: list[Any]) -> None:
+        vars(self)[_AVERAGES] = averages
+
+
+def _build_once(optimizer: Any, variables: list[Any]) -> None:
+    """Outside the graph and for all replicas: some optimizers assign to their slots as they build."""
+
+    def build(_: tf.distribute.Strategy) -> None:
+        with tf.init_scope(), keras.name_scope(optimizer.name):
+            optimizer.build(variables)
+
+    if not optimizer.built and (context := tf.distribute.get_replica_context()):
+        context.merge_call(build)
 
 
 def _several_replicas() -> bool:
@@ -89,7 +130,10 @@ def _several_replicas() -> bool:
 
 
 def hooks_for(cls: type) -> type:
-    return _ScalerHooks if issubclass(cls, LossScaler) else _Hooks
+    if issubclass(cls, LossScaler):
+        return _ScalerHooks
+    swap = keras.callbacks.SwapEMAWeights._tf_swap_variables
+    return _PaddedAverages if "trainable_variables" in swap.__code__.co_names else _Hooks
 
 
 def is_factory(cls: type) -> bool:
@@ -117,6 +161,13 @@ def take_over(optimizer: Any) -> tuple[list[Any], int, Pairs]:
     if not optimizer.built:
         return [], 0, []
     variables = list(optimizer._trainable_variables)
+    if any(map(common.owner_of, variables)) and not int(optimizer._iterations.numpy()):
+        # Its first step was refused, which can leave slots that were never initialized.
+        for slot in list(optimizer._variables):
+            if slot is not optimizer._iterations and slot is not optimizer._learning_rate:
+                optimizer._untrack_variable(slot)
+        optimizer._trainable_variables_indices, optimizer.built = {}, False
+        return [], 0, []
     if optimizer.use_ema:
         # Keras pairs these two lists by position, and has no average for a statistic.
         averages = zip(variables, optimizer._model_variables_moving_average)

@@ -1,0 +1,43 @@
+"""Prints the figures of docs/performance.md. Needs Keras 3 and tf-keras; PyTorch is optional."""
+
+import argparse
+import importlib
+import os
+import subprocess
+import sys
+
+SECTIONS = {
+    "layer": "layer.one_layer",
+    "sizes": "layer.changing_sizes",
+    "step": "steps.resnet20",
+    "accumulation": "steps.accumulation",
+    "update": "steps.statistics_update",
+    "startup": "steps.first_step_and_memory",
+    "scaling": "steps.scaling",
+    "gpu": "gpu.through_tensorflow",
+}
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("sections", nargs="*", help=f"of {', '.join(SECTIONS)}; default: all")
+    parser.add_argument("--here", action="store_true", help="run one section in this process")
+    flags = parser.parse_args()
+    if unknown := set(flags.sections) - set(SECTIONS):
+        parser.error(f"unknown sections: {sorted(unknown)}")
+    if flags.here:
+        module, function = SECTIONS[flags.sections[0]].split(".")
+        getattr(importlib.import_module(f"benchmarks.{module}"), function)()
+        return
+    # TensorFlow fixes its devices and oneDNN when it starts, so each section gets a process.
+    for section in flags.sections or SECTIONS:
+        for onednn in ("0", "1") if section in ("layer", "step") else (None,):
+            print(f"\n## {section}" + (f", TF_ENABLE_ONEDNN_OPTS={onednn}" if onednn else ""), flush=True)
+            environment = {**os.environ, "TF_CPP_MIN_LOG_LEVEL": "3"}
+            environment |= {"TF_ENABLE_ONEDNN_OPTS": onednn} if onednn else {}
+            environment |= {} if section == "gpu" else {"CUDA_VISIBLE_DEVICES": ""}
+            command = [sys.executable, "-m", "benchmarks", "--here", section]
+            subprocess.run(command, env=environment, check=True)
+
+
+main()

@@ -1,0 +1,137 @@
+"""Whole training steps."""
+
+import functools
+import json
+import subprocess
+import sys
+
+import keras
+import tensorflow as tf
+
+import keras_syncbn as ksb
+from benchmarks import networks, timing
+from benchmarks.collectives import Counter
+
+SGD = ksb.wrap_optimizer(keras.optimizers.SGD)
+
+
+def resnet_step(strategy, kind, batch=64, blocks=3, synchronized=False, **accumulation):
+    K = __import__("tf_keras") if kind == "tf-keras" else keras
+    cls = ksb.BatchNormReplica if kind == "ours" else K.layers.BatchNormalization
+    norm = None if kind == "none" else functools.partial(cls, synchronized=synchronized)
+    with strategy.scope():
+        model = networks.resnet(K, norm, blocks)
+        optimizer = (SGD if kind == "ours" else K.optimizers.SGD)(0.01, 0.9, **accumulation)
+    return networks.training_step(strategy, model, optimizer, batch)
+
+
+def collectives(make, calls=1):
+    """Counted on a step of its own, since counting takes time."""
+    with Counter().watch() as counter:
+        step = make()
+        counter.take(2)
+        for _ in range(calls):
+            step()
+    return f"{counter.take(2):g}"
+
+
+def resnet20():
+    strategy = timing.cpu_strategy(2)
+    makers = {
+        kind + ", synchronized" * synchronized: functools.partial(
+            resnet_step, strategy, kind, synchronized=synchronized
+        )
+        for synchronized, kinds in ((False, "stock tf-keras ours none"), (True, "stock ours"))
+        for kind in kinds.split()
+    }
+    times = timing.interleave({name: make() for name, make in makers.items()}, least=25)
+    timing.header("ResNet-20 step, batch 64, 2 replicas", "ms", "stock / this", "collectives")
+    for name, make in makers.items():
+        stock = times["stock, synchronized" if "," in name else "stock"]
+        timing.row(name, timing.ms(times[name]), timing.spread(stock / times[name]), collectives(make))
+
+
+def accumulation():
+    strategy = timing.cpu_strategy(2)
+    timing.header("ResNet-8, micro-batch 16", "sync after", "ms per update", "collectives per update")
+    for steps in (1, 4, 16):
+        options = {"batch": 16, "blocks": 1, "gradient_accumulation_steps": steps}
+        makers = {
+            str(after): functools.partial(
+                resnet_step, strategy, "ours", sync_after_accumulate=after, **options
+            )
+            for after in (True, False)
+        }
+        works = {
+            name: lambda step=make(), steps=steps: [step() for _ in range(steps)]  # noqa: B008
+            for name, make in makers.items()
+        }
+        for name, times in timing.interleave(works).items():
+            timing.row(f"K = {steps}", name, timing.spread(times * 1e3, 1), collectives(makers[name], steps))
+
+
+def resnet50_step(kind, batch=8):
+    model, optimizer = keras.applications.ResNet50(weights=None), keras.optimizers.SGD(0.01, 0.9)
+    if kind == "ours":
+        model, optimizer = ksb.convert(model), ksb.wrap_optimizer(optimizer)
+    return model, networks.training_step(tf.distribute.get_strategy(), model, optimizer, batch)
+
+
+def statistics_update():
+    model, step = resnet50_step("ours")
+    variables = list(filter(ksb.is_statistic, model.trainable_weights))
+    with tf.GradientTape() as tape:
+        y = model(tf.random.normal((1, 224, 224, 3)), training=True)
+    gradients = tape.gradient(y, variables)
+
+    def update(layers):
+        function = tf.function(lambda given: SGD_.apply_gradients(zip(given, variables)))
+        return function.get_concrete_function(gradients[: 3 * layers])
+
+    SGD_ = SGD()
+    shallow, deep = update(5), update(53)
+    times = timing.interleave({"step": step, "update": lambda: deep(gradients)}, least=5)
+    timing.header("ResNet-50, batch 8", "step ms", "statistics update ms", "% of the step")
+    timing.row("53 layers", *map(timing.ms, times.values()), timing.spread(100 * times["update"] / times["step"]))
+    timing.header("layers", "ops of the update", "without reads and assignments")
+    for layers, function in ((5, shallow), (53, deep)):
+        ops = [op.type for op in function.graph.get_operations()]
+        moves = ("Placeholder", "ReadVariableOp", "AssignVariableOp")
+        timing.row(layers, len(ops), sum(op not in moves for op in ops))
+
+
+def probe(network, kind, replicas=1, **options):
+    """In a process of its own: the first step's seconds, a later step's, and the memory they add."""
+    if network == "resnet50":
+        step = resnet50_step(kind, **options)[1]
+    else:
+        step = resnet_step(timing.cpu_strategy(replicas), kind, **options)
+    before, first = timing.peak_megabytes(), timing.seconds(step)
+    later = timing.interleave({"step": step}, least=3, warm_up=0)["step"]
+    print(json.dumps([f"{first:.1f}", timing.spread(later * 1e3, 0), f"{timing.peak_megabytes() - before:.0f}"]))
+
+
+def _probed(network, kind, **options):
+    program = f"from benchmarks.steps import probe; probe({network!r}, {kind!r}, **{options})"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, check=True)
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+_PROBED = ("trace and first step, s", "later steps, ms", "peak memory added, MB")
+
+
+def first_step_and_memory():
+    timing.header("ResNet-50, batch 16", *_PROBED)
+    for kind in ("stock", "ours") * 2:
+        timing.row(kind, *_probed("resnet50", kind, batch=16))
+
+
+def scaling():
+    timing.header("ours", *_PROBED)
+    for name, options in (
+        ("9 layers, batch 32, 1 replica", {}),
+        ("93 layers", {"blocks": 15}),
+        ("batch 320", {"batch": 320}),
+        ("8 replicas of 32 rows", {"batch": 256, "replicas": 8}),
+    ):
+        timing.row(name, *_probed("resnet", "ours", **{"blocks": 1, "batch": 32, **options}))

@@ -1,0 +1,137 @@
+"""`audit` and its report."""
+
+import dataclasses
+import html
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from keras_syncbn._compat import keras
+from keras_syncbn._models.survey import Finding, survey
+
+_HEADER = ("layer", "mean error (std)", "variance ratio", "values", "mode")
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerAudit:
+    """One layer's stored statistics against the data's, each at its worst channel.
+
+    The layer's epsilon is added to both variances, as it is when the layer normalizes.
+    """
+
+    name: str
+    mean_error: float  # in the data's standard deviations
+    variance_ratio: float  # stored over the data's
+    values: int  # per channel
+    trains: bool  # False if the layer is frozen, or is called in inference mode
+
+    @property
+    def severity(self) -> float:
+        """About how far a typical output moves, in standard deviations."""
+        if math.isnan(self.mean_error) or not self.variance_ratio > 0:
+            return math.inf
+        return self.mean_error + abs(math.log(self.variance_ratio)) / 2
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Audit:
+    """The layers' audits, worst first. It prints as a table."""
+
+    layers: tuple[LayerAudit, ...]
+
+    def __iter__(self) -> Iterator[LayerAudit]:
+        return iter(self.layers)
+
+    def __len__(self) -> int:
+        return len(self.layers)
+
+    def __getitem__(self, index: int) -> LayerAudit:
+        return self.layers[index]
+
+    def _cells(self) -> list[tuple[str, ...]]:
+        return [
+            (
+                row.name,
+                f"{row.mean_error:.3f}",
+                f"{row.variance_ratio:.3f}",
+                f"{row.values:,}",
+                "training" if row.trains else "inference",
+            )
+            for row in self
+        ]
+
+    def __repr__(self) -> str:
+        table = [_HEADER, *self._cells()]
+        first, *widths = (max(map(len, column)) for column in zip(*table))
+        return "\n".join(
+            "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in table
+        )
+
+    def _repr_html_(self) -> str:
+        def line(tag: str, cells: tuple[str, ...]) -> str:
+            return f"<tr>{''.join(f'<{tag}>{html.escape(cell)}</{tag}>' for cell in cells)}</tr>"
+
+        body = "".join(line("td", cells) for cells in self._cells())
+        # The classes keep notebooks from reading dollar signs as mathematics.
+        classes = "tex2jax_ignore mathjax_ignore"
+        return f'<table class="{classes}">{line("th", _HEADER)}{body}</table>'
+
+    def plot(self) -> Any:
+        """Draws the table, and returns the matplotlib figure. Needs the `plot` extra."""
+        try:
+            from matplotlib import pyplot
+        except ImportError as error:
+            raise ImportError("`plot` needs matplotlib: install keras-syncbn[plot].") from error
+        size = (9, 1.2 + 0.28 * len(self))
+        figure, (left, right) = pyplot.subplots(1, 2, sharey=True, figsize=size, layout="constrained")
+        places = range(len(self))
+        left.barh(places, [row.mean_error for row in self])
+        left.set_yticks(places, [row.name for row in self], parse_math=False, usetex=False)
+        left.invert_yaxis()
+        left.set_xlabel("error of the mean, in standard deviations")
+        right.barh(places, [row.variance_ratio - 1 for row in self], left=1)
+        right.axvline(1, color="black", linewidth=1)
+        right.set_xlabel("stored variance / true variance")
+        return figure
+
+
+def audit(
+    model: keras.Model,
+    data: Any,
+    *,
+    steps: int | None = None,
+    batch_size: int | None = None,
+    verbose: int | str = "auto",
+) -> Audit:
+    """Reports how far each layer's stored statistics are from those of `data`. Changes nothing.
+
+    It takes the arguments of `recalibrate` and compares with the same moments. Stock and frozen
+    layers are included.
+
+    Returns:
+        A sequence of rows with `name`, `mean_error` and `variance_ratio`, worst first. It prints
+        as a table, and has `plot()`.
+
+    Example:
+        >>> model = keras.Sequential([keras.Input((1,)), keras.layers.BatchNormalization(epsilon=0)])
+        >>> worst = audit(model, np.array([[4.0], [8.0]]), verbose=0)[0]
+        >>> worst.mean_error, worst.variance_ratio
+        (3.0, 0.25)
+    """
+    rows = map(_compare, survey("audit", model, data, steps, batch_size, verbose))
+    return Audit(tuple(sorted(rows, key=lambda row: -row.severity)))
+
+
+def _compare(found: Finding) -> LayerAudit:
+    layer = found.layer
+    mean, variance = (
+        weight.numpy().astype(np.float64).ravel()
+        for weight in (layer.moving_mean, layer.moving_variance)
+    )
+    with np.errstate(all="ignore"):
+        errors = np.abs(mean - found.mean) / np.sqrt(found.variance + layer.epsilon)
+        ratios = (variance + layer.epsilon) / (found.variance + layer.epsilon)
+        ratio = ratios[np.argmax(np.abs(np.log(ratios)))]
+    return LayerAudit(layer.name, float(errors.max()), float(ratio), found.values, found.trains)

@@ -1,0 +1,65 @@
+"""`recalibrate`."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_syncbn import _compat
+from keras_syncbn._compat import keras
+from keras_syncbn._models.survey import snapshot, survey
+
+
+def recalibrate(
+    model: keras.Model,
+    data: Any,
+    *,
+    steps: int | None = None,
+    batch_size: int | None = None,
+    verbose: int | str = "auto",
+) -> keras.Model:
+    """Replaces the moving statistics with the exact moments of a data set ("precise BN").
+
+    It makes one training-mode forward pass over `data`, and pools each layer's unmasked input by
+    count over all batches and replicas. The variance has the factor N / (N - 1) where the layer
+    is `unbiased`, which a stock layer is not. Layers need no gradient, but those that stay in
+    inference mode are left alone. No other weight changes, and after an error none does.
+
+    Args:
+        model: A built model, converted or not.
+        data: Arrays or a dataset, as for `fit`. Targets and sample weights are ignored.
+        steps: The most batches to use.
+        batch_size: For arrays; 32 by default. Use the batch size of training.
+        verbose: 0 for no progress bar.
+
+    Returns:
+        The model.
+
+    Example:
+        >>> model = keras.Sequential([keras.Input((1,)), keras.layers.BatchNormalization()])
+        >>> recalibrate(model, np.arange(5.0)[:, None], batch_size=2, verbose=0).get_weights()[2:]
+        [array([2.], dtype=float32), array([2.], dtype=float32)]
+    """
+    findings = [f for f in survey("recalibrate", model, data, steps, batch_size, verbose) if f.trains]
+    if not findings:
+        raise ValueError(
+            f"No normalization layer of model '{model.name}' runs in training mode, so there is "
+            "nothing to recalibrate. Set `trainable = True`, and do not call them with "
+            "`training=False`."
+        )
+    if spoiled := [f.layer.name for f in findings if not np.isfinite([f.mean, f.variance]).all()]:
+        raise ValueError(
+            f"The moments of the layers {spoiled} are not finite, so the model is left as it was. "
+            "Look for NaN or infinity in `data` and in the weights."
+        )
+    updates = [(f.layer.moving_mean, f.mean) for f in findings]
+    updates += [(f.layer.moving_variance, f.variance) for f in findings]
+    restore = snapshot([variable for variable, _ in updates])
+    try:
+        for variable, value in updates:
+            for copy in _compat.components(_compat.layers.raw(variable)):
+                copy.assign(tf.cast(value.reshape(copy.shape), copy.dtype))
+    except BaseException:
+        restore()
+        raise
+    return model

@@ -1,0 +1,144 @@
+"""Trains one small network with the stock layer and with ours, on shards sorted by label."""
+
+import argparse
+import importlib.util
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+import keras_syncbn as ksb
+from keras_syncbn._compat import keras
+
+_BATCH = 96
+_MOMENTUM = 0.9
+_TRAINING_ROWS = 15 * _BATCH
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("python -m keras_syncbn.demo", description=__doc__)
+    parser.add_argument("--replicas", type=int, help="default: all GPUs if several, else 2 CPUs")
+    parser.add_argument(
+        "--accumulate", type=int, default=1, metavar="K", help="micro-batches per update (1)"
+    )
+    parser.add_argument("--epochs", type=int, default=12, help="passes over the data (12)")
+    flags = parser.parse_args(arguments)
+    gpus = len(tf.config.list_physical_devices("GPU"))
+    replicas = (gpus if gpus > 1 else 2) if flags.replicas is None else flags.replicas
+    if min(replicas, flags.accumulate, flags.epochs) < 1 or replicas * flags.accumulate > _BATCH:
+        parser.error(f"the flags must be positive, and --replicas times K at most {_BATCH}")
+    if not importlib.util.find_spec("sklearn"):
+        parser.error("the digits come with scikit-learn: install keras-syncbn[demo]")
+
+    tf.get_logger().setLevel("ERROR")
+    strategy = _strategy(replicas, on_gpus=gpus >= max(replicas, 2))
+    print(f"Digits sorted by label over {replicas} replicas, {flags.accumulate} micro-batch(es)")
+    rows = [_train(ours, strategy, flags.accumulate, flags.epochs) for ours in (False, True)]
+    print("\nThe first normalization layer against float64 NumPy, at its worst channel:\n")
+    print(f"{'':18}{'mean error':>12}{'variance error':>16}{'test accuracy':>15}{'ms/update':>11}")
+    for name, (mean, variance, accuracy, seconds) in zip(("stock", "keras_syncbn"), rows):
+        print(f"{name:18}{mean:12.1e}{variance:16.1e}{accuracy:15.1%}{seconds * 1e3:11.1f}")
+    print("\nThe mean's error is in standard deviations; the variance's is relative.")
+    if flags.accumulate > 1:
+        print("Stock Keras 3 cannot accumulate under a strategy, so stock took each batch whole.")
+
+
+def _strategy(replicas: int, on_gpus: bool) -> tf.distribute.Strategy:
+    if not on_gpus:
+        (cpu,) = tf.config.list_physical_devices("CPU")
+        devices = [tf.config.LogicalDeviceConfiguration()] * replicas
+        tf.config.set_logical_device_configuration(cpu, devices)
+        tf.config.set_visible_devices([], "GPU")
+    kind = "GPU" if on_gpus else "CPU"
+    return tf.distribute.MirroredStrategy([f"{kind}:{index}" for index in range(replicas)])
+
+
+def _digits() -> tuple[np.ndarray, np.ndarray]:
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    order = np.random.default_rng(0).permutation(len(digits.target))
+    return (digits.images[order, ..., None] / 16).astype("float32"), digits.target[order]
+
+
+def _network(norm: Any) -> keras.Model:
+    keras.utils.set_random_seed(0)
+    layers = keras.layers
+    stack = [keras.Input((8, 8, 1))]
+    for filters in (16, 32, 64):
+        convolution = layers.Conv2D(filters, 3, use_bias=False)
+        stack += [convolution, norm(momentum=_MOMENTUM), layers.ReLU()]
+    return keras.Sequential([*stack, layers.Flatten(), layers.Dense(10)])
+
+
+def _train(
+    ours: bool, strategy: tf.distribute.Strategy, accumulate: int, epochs: int
+) -> tuple[float, float, float, float]:
+    """The errors of the first layer's mean and variance, the accuracy, and the time per update."""
+    images, labels = _digits()
+    replicas = strategy.num_replicas_in_sync
+    size = _BATCH - _BATCH % (replicas * accumulate)
+    with strategy.scope():
+        if ours:
+            model = _network(ksb.BatchNormReplica)
+            optimizer = ksb.wrap_optimizer(keras.optimizers.Adam)(
+                3e-3, gradient_accumulation_steps=accumulate
+            )
+        else:
+            model = _network(keras.layers.BatchNormalization)
+            optimizer, accumulate = keras.optimizers.Adam(3e-3), 1
+        model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+
+    random, per_epoch = np.random.default_rng(0), _TRAINING_ROWS // size
+    batches = [
+        rows[np.argsort(labels[rows])]
+        for _ in range(epochs)
+        for rows in random.permutation(_TRAINING_ROWS)[: per_epoch * size].reshape(-1, size)
+    ]
+    # Each replica keeps its own labels in every micro-batch.
+    order = np.concatenate([b.reshape(replicas, accumulate, -1).swapaxes(0, 1) for b in batches], None)
+    watch = _Watch([images[rows] for rows in batches], accumulate, unbiased=ours)
+    print("\nBatchNormReplica" if ours else "\nThe stock layer")
+    model.fit(
+        images[order], labels[order], size // accumulate, verbose=0, callbacks=[watch], shuffle=False
+    )
+
+    norm = model.layers[1]
+    mean_error = np.abs(norm.moving_mean.numpy() - watch.mean) / np.sqrt(watch.variance)
+    variance_error = np.abs(norm.moving_variance.numpy() / watch.variance - 1)
+    predicted = np.argmax(model(images[_TRAINING_ROWS:]), -1)
+    accuracy = np.mean(predicted == labels[_TRAINING_ROWS:])
+    return mean_error.max(), variance_error.max(), accuracy, float(np.median(watch.seconds))
+
+
+class _Watch(keras.callbacks.Callback):
+    """Times each update, and follows the first layer's true moving statistics in NumPy."""
+
+    def __init__(self, batches: list[np.ndarray], accumulate: int, unbiased: bool) -> None:
+        super().__init__()
+        self._batches, self._accumulate, self._unbiased = batches, accumulate, unbiased
+        self._progress = keras.utils.Progbar(len(batches), interval=2, stateful_metrics=["loss"])
+        self.mean, self.variance = np.zeros(1), np.ones(1)
+        self.seconds: list[float] = []
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        if batch % self._accumulate == 0:
+            images = self._batches[batch // self._accumulate][..., 0].astype(np.float64)
+            patches = np.lib.stride_tricks.sliding_window_view(images, (3, 3), (1, 2))
+            values = patches.reshape(-1, 9) @ self.model.layers[0].get_weights()[0].reshape(9, -1)
+            variance = values.var(0, ddof=int(self._unbiased))
+            self.mean = _MOMENTUM * self.mean + (1 - _MOMENTUM) * values.mean(0)
+            self.variance = _MOMENTUM * self.variance + (1 - _MOMENTUM) * variance
+            self._start = time.perf_counter()
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        if (batch + 1) % self._accumulate == 0:
+            loss = float(logs["loss"])
+            self.seconds.append(time.perf_counter() - self._start)
+            self._progress.update(len(self.seconds), [("loss", loss)])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,99 @@
+"""A wrapped model with synchronized layers trains as on one device."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import keras_syncbn as ksb
+from tests import harness as h
+from tests import reference
+from tests.harness import keras
+
+# With batches of 10 on 4 replicas, the last leaves some of them empty.
+X = np.concatenate(h.pieces([(7, 3)] * 3))
+Y, WEIGHTS = np.sin(X[:, :2]), np.linspace(0.2, 2, len(X), dtype="float32")
+
+
+class OwnStep(keras.Sequential):
+    def train_step(self, data):
+        x, y, weights = data
+        with tf.GradientTape() as tape:
+            predicted = self(x, training=True)
+            loss = 3 * self.compute_loss(x, y, predicted, weights)
+        variables = self.trainable_weights
+        self.optimizer.apply_gradients(zip(tape.gradient(loss, variables), variables))
+        self.compute_metrics(x, y, predicted, weights)
+        return {"own": tf.constant(7.0)}
+
+
+def experiment(scope, loss="mse", cls=keras.Sequential, **options):
+    with scope or h.scope(0):
+        first, *rest = h.dense_model(synchronized=True, gamma_regularizer="l2").layers
+        model = cls([keras.Input((3,)), first, *rest])
+        optimizer = h.SGD(0.01, momentum=0.5, gradient_accumulation_steps=2)
+        (ksb.wrap_model(model) if scope else model).compile(
+            optimizer, loss, weighted_metrics=["mae"], **options
+        )
+    steps = []
+    record = keras.callbacks.LambdaCallback(on_batch_end=lambda batch, logs: steps.append(logs))
+    history = model.fit(X, Y, 10, 2, 0, [record], shuffle=False, sample_weight=WEIGHTS).history
+    return [
+        *model.get_weights(),
+        *(history[key] for key in sorted(history)),
+        [float(value) for step in steps for _, value in sorted(step.items())],
+        model.evaluate(X, Y, 10, 0, WEIGHTS),
+        model.predict(X, 10, verbose=0),
+    ]
+
+
+CASES = {
+    "uneven": (4, {}),
+    "steps_per_execution": (2, {"steps_per_execution": 2}),
+    "sum": (2, {"loss": keras.losses.MeanAbsoluteError(reduction="sum")}),
+    "own step": (2, {"cls": OwnStep}),
+}
+if h.KERAS_3:
+    CASES["eager"] = (2, {"run_eagerly": True})
+    CASES["by weight"] = (2, {"loss": keras.losses.Huber(reduction="mean_with_sample_weight")})
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_equals_one_device(case):
+    replicas, options = CASES[case]
+    h.assert_close(experiment(h.scope(replicas), **options), experiment(None, **options), 1e-4)
+
+
+def test_masked_sequences_equal_one_device():
+    tokens = np.array([[1, 2, 3], [2, 3, 1], [3, 0, 0], [1, 0, 0], [2, 2, 0]])
+    results = []
+    for replicas in (0, 2):
+        with h.scope(replicas):
+            start = keras.initializers.RandomNormal(seed=1)
+            embedding = keras.layers.Embedding(4, 2, start, mask_zero=True)
+            norm = ksb.BatchNormReplica(synchronized=True)
+            model = keras.Sequential([keras.Input((3,), dtype="int32"), embedding, norm])
+            ksb.wrap_model(model).compile("sgd", "mse")
+        history = model.fit(tokens, np.cos(np.arange(30.0)).reshape(5, 3, 2), verbose=0).history
+        results.append([*model.get_weights(), history["loss"]])
+    h.assert_close(*results, 1e-4)
+
+
+def test_compile_wraps_the_loss_scaler_and_its_inner_optimizer():
+    keras.mixed_precision.set_global_policy("mixed_float16")
+    with h.scope(2):
+        model = ksb.wrap_model(h.dense_model())
+    model.compile("adam", "mse", loss_weights=[1e-3])
+    model.fit(X, Y, verbose=0)
+    model.optimizer.flush()
+    h.assert_statistics(model.layers[0], reference.moving([X.astype("float16")], 0.5))
+
+
+@h.keras_3_only
+def test_a_compiled_model_stays_compiled_and_splits_a_single_batch():
+    with h.scope(2):
+        model = h.dense_model()
+        model.compile(keras.optimizers.SGD(gradient_accumulation_steps=2), "mse")
+    assert ksb.wrap_model(ksb.wrap_model(model)) is model
+    model.train_on_batch(X[:5], Y[:5])
+    model.train_on_batch(X[5:], Y[5:])
+    h.assert_statistics(model.layers[0], reference.moving([X], 0.5))
