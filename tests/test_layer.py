@@ -42,6 +42,7 @@ def flatten(results, axis=-1):
         (-1, "mixed_bfloat16", False, 2**-8),  # one rounding of the output to 8 bits
     ],
 )
+@pytest.mark.numerics
 def test_every_engine_matches_the_reference(monkeypatch, engine, axis, policy, masked, tolerance):
     monkeypatch.setattr(dispatch, "choose", lambda *_: getattr(dispatch, engine))
     shape, dtype = (5, 3, 4, 3), policy.removeprefix("mixed_")
@@ -54,6 +55,7 @@ def test_every_engine_matches_the_reference(monkeypatch, engine, axis, policy, m
     h.assert_close(flatten(actual, axis), reference.normalize(*rows, GAMMA, BETA, weights), tolerance)
 
 
+@pytest.mark.numerics
 def test_one_trace_serves_round_odd_and_empty_batches():
     layer = make((None, 64, 3))
     spec = tf.TensorSpec((None, 64, 3))
@@ -68,6 +70,7 @@ def test_one_trace_serves_round_odd_and_empty_batches():
 
 
 @pytest.mark.parametrize("square_first", [False, True])
+@pytest.mark.numerics
 def test_nan_under_the_mask_reaches_no_gradient(square_first):
     layer, (x,) = make((None, 3)), h.pieces([(6, 3)])
     mask = np.array([True, False, True, True, False, True])
@@ -86,6 +89,7 @@ def test_nan_under_the_mask_reaches_no_gradient(square_first):
 
 @pytest.mark.parametrize("wrap", [lambda f: f, tf.function], ids=["eager", "graph"])
 @pytest.mark.parametrize("mask", [None, np.array([True, True, False, True, True])])
+@pytest.mark.numerics
 def test_a_gradient_penalty_has_the_right_gradient(wrap, mask):
     layer, (x,) = make((None, 3), dtype="float64"), h.pieces([(5, 3)], "float64")
 
@@ -114,6 +118,7 @@ def test_a_gradient_penalty_has_the_right_gradient(wrap, mask):
 
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize(("batch", "axis"), [(6, -1), (7, 1), (2, -1)])
+@pytest.mark.numerics
 def test_virtual_batches_are_normalized_alone(batch, axis, dynamic):
     shape = (batch, 3, 3)
     layer = make(shape, axis=axis, virtual_batch_size=3)
@@ -130,6 +135,7 @@ def test_virtual_batches_are_normalized_alone(batch, axis, dynamic):
     h.assert_close(flatten(function(x, dy), axis), expected)
 
 
+@pytest.mark.numerics
 def test_virtual_batches_leave_the_statistics_whole():
     layer, optimizer = h.setup(2, (None, 2, 3), virtual_batch_size=2)
     data = h.pieces([(5, 2, 3), (0, 2, 3)])

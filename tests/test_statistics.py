@@ -49,6 +49,7 @@ def test_fit_is_exact_where_the_stock_layer_is_not(replicas):
     ("shape", "axis"),
     [((4, 3), 1), ((3, 4), 0), ((2, 3, 5), 1), ((2, 3, 4, 5), -3), ((2, 2, 3, 2, 2), 2)],
 )
+@pytest.mark.numerics
 def test_any_rank_and_axis(shape, axis):
     layer, optimizer = h.setup(2, shape, axis=axis, unbiased=False)
     data = h.pieces([shape] * 2)
@@ -68,6 +69,7 @@ def test_policies_count_past_the_range_of_float16(policy):
 
 @pytest.mark.parametrize("dynamic", [False, True], ids=["compiled", "ops"])
 @pytest.mark.parametrize(("shape", "axis"), [((128, 56, 56, 3), -1), ((16, 3, 160, 160), 1)])
+@pytest.mark.numerics
 def test_long_batches_keep_their_precision(shape, axis, dynamic):
     layer, optimizer = h.setup(0, shape, axis=axis)
     spec = tf.TensorSpec([3 if n == 3 else None for n in shape] if dynamic else shape)
@@ -80,6 +82,7 @@ def test_long_batches_keep_their_precision(shape, axis, dynamic):
 
 
 @pytest.mark.parametrize("steps", [1, 2])
+@pytest.mark.numerics
 def test_a_large_mean_costs_no_precision(steps):
     layer, optimizer = h.setup(2, (None, 3), {"gradient_accumulation_steps": steps})
     data = h.pieces([(33, 3)] * 2 * steps, mean=1e4)
@@ -92,6 +95,7 @@ def test_a_large_mean_costs_no_precision(steps):
 @pytest.mark.parametrize(
     ("axis", "mask_shape"), [(-1, (4, 5, 2)), (-1, (4,)), (-1, (1, 5)), (1, (4, 1, 2))]
 )
+@pytest.mark.numerics
 def test_masked_values_are_not_counted(axis, mask_shape):
     shape = (4, 5, 2, 3) if axis == -1 else (4, 3, 5, 2)
     layer, optimizer = h.setup(2, shape, axis=axis)
@@ -112,6 +116,7 @@ def test_the_mask_of_an_embedding_arrives():
 
 
 @pytest.mark.parametrize("mode", ["eager", "graph"])
+@pytest.mark.numerics
 def test_empty_replicas_and_single_values(mode):
     layer, optimizer = h.setup(2, (None, 3))
     train = h.trainer(2, layer, optimizer, mode)
@@ -125,6 +130,7 @@ def test_empty_replicas_and_single_values(mode):
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, 1e30])
+@pytest.mark.numerics
 def test_a_bad_value_leaves_only_its_layer_as_it_was(bad):
     with h.scope(2):
         layers, optimizer = [h.built_layer((None, 3)) for _ in range(2)], h.SGD(0.0)
@@ -216,6 +222,7 @@ def _splitting_trainer(replicas):
 
 @hypothesis.settings(max_examples=40)
 @hypothesis.given(st.data(), st.sampled_from([1, 2, 4]), st.integers(1, 3), st.integers(0, 99))
+@pytest.mark.numerics
 def test_any_split_gives_the_same_statistics(draws, replicas, micro_batches, seed):
     layer, optimizer, train = _splitting_trainer(replicas)
     x = np.concatenate(h.pieces([(10, 3)] * 4, seed=seed))

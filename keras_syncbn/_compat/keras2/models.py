@@ -31,6 +31,9 @@ class _WeightedLosses(_Losses):
 
 
 def after_compile(model: Any) -> None:
+    if model.distribute_reduction_method == "auto":
+        # Metrics cover all replicas already, and "auto" would add up the workers' logs.
+        model.distribute_reduction_method = "first"
     if type(model.compiled_loss) is _Losses:
         model.compiled_loss.__class__ = _WeightedLosses
         if model.compiled_loss._built:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from keras_syncbn import _checks
@@ -91,6 +92,10 @@ class _CurrentHooks(_Hooks):
         skipped = skip_gradients_aggregation or not experimental_aggregate_gradients
         return self._intercept(list(grads_and_vars), skipped, lambda pairs: base(pairs, **kwargs))
 
+    def load_own_variables(self, store: Any) -> None:
+        # An additive variable divides what it is assigned, which an HDF5 data set cannot be.
+        super().load_own_variables({key: np.asarray(value) for key, value in store.items()})
+
     def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
         super().finalize_variable_values(weights_among(var_list))
 
@@ -119,8 +124,8 @@ class _LegacyHooks(_Hooks):
         kwargs.update({"name": name} if name else {})
         skipped = not experimental_aggregate_gradients
         result = self._intercept(list(grads_and_vars), skipped, lambda pairs: base(pairs, **kwargs))
-        # The legacy loss scaler branches between this and an op.
-        return result if tf.executing_eagerly() else tf.no_op()
+        # The legacy loss scaler branches between this and an op, which a graph turns into True.
+        return result if tf.executing_eagerly() else tf.constant(True)
 
 
 class _ScalerHooks(Mixin):

@@ -1,0 +1,79 @@
+"""The public names, the docs' code and the demo."""
+
+import doctest
+import inspect
+import re
+import sys
+
+import pytest
+
+import keras_syncbn as ksb
+from tests import harness as h
+from tests.harness import keras
+
+DATA = "(model, data, *, steps=None, batch_size=None, verbose='auto')"
+SIGNATURES = {
+    "BatchNormReplica": (
+        "(axis=-1, momentum=0.99, epsilon=0.001, center=True, scale=True, "
+        "beta_initializer='zeros', gamma_initializer='ones', moving_mean_initializer='zeros', "
+        "moving_variance_initializer='ones', beta_regularizer=None, gamma_regularizer=None, "
+        "beta_constraint=None, gamma_constraint=None, renorm=False, renorm_clipping=None, "
+        "renorm_momentum=0.99, synchronized=False, *, group_size=None, weighting='count', "
+        "virtual_batch_size=None, unbiased=True, **kwargs)"
+    ),
+    "all_reduce": "(tensor, *, group_size=None)",
+    "audit": DATA,
+    "convert": "(model, **layer_options)",
+    "is_statistic": "(variable)",
+    "recalibrate": DATA,
+    "revert": "(model)",
+    "wrap_model": "(model)",
+    "wrap_optimizer": "(optimizer_class, *, bn_momentum=None)",
+}
+PAGES = [p for p in (h.ROOT / "README.md", *h.ROOT.glob("docs/*.md")) if "```python" in p.read_text()]
+
+
+def signature(public):
+    is_class = inspect.isclass(public)
+    parameters = list(inspect.signature(public.__init__ if is_class else public).parameters.values())
+    return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters[is_class:]]))
+
+
+def test_public_names_and_signatures():
+    assert {name: signature(getattr(ksb, name)) for name in ksb.__all__} == SIGNATURES
+
+
+@h.keras_3_only
+def test_the_layer_takes_every_stock_argument():
+    stock = inspect.signature(keras.layers.BatchNormalization.__init__).parameters
+    ours = inspect.signature(ksb.BatchNormReplica.__init__).parameters
+    assert [(n, p.default) for n, p in ours.items() if n in stock] == [
+        (n, p.default) for n, p in stock.items()
+    ]
+
+
+def test_docstring_examples():
+    modules = {sys.modules[getattr(ksb, name).__module__] for name in ksb.__all__}
+    results = [doctest.testmod(module) for module in modules]
+    assert sum(result.attempted for result in results) > 15
+    assert not any(result.failed for result in results)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.name)
+def test_the_code_in_the_docs_runs(page, tmp_path):
+    blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    (tmp_path / "example.py").write_text("\n".join(blocks))
+    assert "SyncBNWarning" not in h.run_python("example.py", cwd=tmp_path)
+
+
+@pytest.mark.slow
+def test_the_demo_shows_the_difference():
+    # It makes virtual devices after importing the package, so the import starts none.
+    printed = h.run_python("-m", "keras_syncbn.demo", "--epochs=4", "--accumulate=2")
+    stock, ours = (
+        re.search(rf"^{name} +(\S+) +(\S+) +(\S+)%", printed, re.MULTILINE).groups()
+        for name in ("stock", "keras_syncbn")
+    )
+    assert max(map(float, ours[:2])) < 1e-5 < 1e-2 < min(map(float, stock[:2]))
+    assert float(ours[2]) > 30
