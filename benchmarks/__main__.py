@@ -32,7 +32,10 @@ def main():
     # TensorFlow fixes its devices and oneDNN when it starts, so each section gets a process.
     for section in flags.sections or SECTIONS:
         for onednn in ("0", "1") if section in ("layer", "step") else (None,):
-            print(f"\n## {section}" + (f", TF_ENABLE_ONEDNN_OPTS={onednn}" if onednn else ""), flush=True)
+            print(
+                f"\n## {section}" + (f", TF_ENABLE_ONEDNN_OPTS={onednn}" if onednn else ""),
+                flush=True,
+            )
             environment = {**os.environ, "TF_CPP_MIN_LOG_LEVEL": "3"}
             environment |= {"TF_ENABLE_ONEDNN_OPTS": onednn} if onednn else {}
             environment |= {} if section == "gpu" else {"CUDA_VISIBLE_DEVICES": ""}

@@ -51,7 +51,9 @@ class Trainer:
         self.strategy, self.method, self.batch, self.steps = strategy, method, batch, steps
         with strategy.scope():
             self.model = network(method, 0)
-            self.optimizer = keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(5e-3, steps))
+            self.optimizer = keras.optimizers.Adam(
+                keras.optimizers.schedules.CosineDecay(5e-3, steps)
+            )
             if "ours" in method:
                 ksb.wrap_optimizer(self.optimizer)
             self.optimizer.build(self.model.trainable_weights)
@@ -96,7 +98,9 @@ def plot(results, path):
             mean = values.mean(1)
             reach = (mean - values.min(1), values.max(1) - mean)
             panel.bar(np.arange(4) + (place - 1.5) / 5, mean, 0.2, yerr=reach, label=method)
-        panel.set_xticks(range(4), [f"{sharding}\n{batch} per replica" for batch, sharding in SETTINGS], size=8)
+        panel.set_xticks(
+            range(4), [f"{sharding}\n{batch} per replica" for batch, sharding in SETTINGS], size=8
+        )
         panel.set_title(title)
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
     figure.savefig(path, dpi=100)
@@ -111,7 +115,9 @@ def main():
     strategy = timing.cpu_strategy(REPLICAS)
     train, test = load(flags.data, "train"), load(flags.data, "t10k")
     trainers, results = {}, {}
-    timing.header("per replica", "shards", "layer", "accuracy, %", "error of the mean, std", "ms per step")
+    timing.header(
+        "per replica", "shards", "layer", "accuracy, %", "error of the mean, std", "ms per step"
+    )
     for (batch, sharding), method in itertools.product(SETTINGS, METHODS):
         if (batch, method) not in trainers:
             trainers[batch, method] = Trainer(strategy, method, batch, flags.steps)

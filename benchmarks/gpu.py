@@ -33,7 +33,9 @@ def layer_step(dtype):
 def torch_work(dtype):
     import torch
 
-    x, dy = (torch.randn(SHAPE, device="cuda").to(getattr(torch, dtype)).movedim(-1, 1) for _ in "xy")
+    x, dy = (
+        torch.randn(SHAPE, device="cuda").to(getattr(torch, dtype)).movedim(-1, 1) for _ in "xy"
+    )
     layer = torch.nn.BatchNorm2d(SHAPE[-1]).cuda()
     x.requires_grad_()
     return (
@@ -58,7 +60,9 @@ def report(dtype, works):
     floor = times["memory floor"] = 4 * times.pop("copy")
     for name, values in times.items():
         low, middle, high = np.percentile(values / floor, (25, 50, 75))
-        print(f"| {dtype} | {name} | {np.median(values):.3f} ms | {middle:.2f} ({low:.2f} to {high:.2f}) |")
+        print(
+            f"| {dtype} | {name} | {np.median(values):.3f} ms | {middle:.2f} ({low:.2f} to {high:.2f}) |"
+        )
 
 
 def through_tensorflow():
@@ -72,7 +76,10 @@ def through_tensorflow():
         x, dy = (tf.cast(tf.random.normal(SHAPE), dtype) for _ in "xy")
         step, copy = tf.function(layer_step(dtype)), tf.function(tf.negative, jit_compile=True)
         starts = {"ours": lambda f=step, x=x, dy=dy: f(x, dy), "copy": lambda f=copy, x=x: f(x)}
-        report(dtype, {k: (v, lambda _: tf.test.experimental.sync_devices()) for k, v in starts.items()})
+        report(
+            dtype,
+            {k: (v, lambda _: tf.test.experimental.sync_devices()) for k, v in starts.items()},
+        )
 
 
 def export(directory):
@@ -103,7 +110,9 @@ def export(directory):
         x = tf.zeros(SHAPE, dtype)
         with (
             mock.patch.object(dispatch, "compiled", record),
-            mock.patch.object(dispatch, "choose", lambda *_: dispatch._fused),
+            mock.patch.object(
+                dispatch, "choose", lambda *_: dispatch.Plan(dispatch._fused, record)
+            ),
         ):
             layer_step(dtype)(x, x)
         print(dtype, *launches)
@@ -119,10 +128,12 @@ def replay(directory):
     print(device.device_kind)
     for dtype in DTYPES:
         kernels = {
-            path.stem.split("-")[1]: device.client.compile_and_load(path.read_text(), [device]).execute
+            path.stem.split("-")[1]: device.client.compile_and_load(
+                path.read_text(), [device]
+            ).execute
             for path in directory.glob(f"{dtype}-*.mlir")
         }
-        folded = (np.prod(SHAPE[:-1]), SHAPE[-1], 1)
+        folded = (1, np.prod(SHAPE[:-1]), SHAPE[-1])
         x, dy = (
             (jax.random.normal(jax.random.key(seed), folded, "float32") + 3 * seed).astype(dtype)
             for seed in (1, 0)
@@ -137,7 +148,7 @@ def replay(directory):
             (dx,) = k["input_gradient"]([x, dy, *scaling[:2], slope, intercept])
             return y, dx, of_gamma, squares
 
-        wide, up = (np.asarray(v[:, :4, 0].astype("float64")) for v in (x, dy))
+        wide, up = (np.asarray(v[0, :, :4].astype("float64")) for v in (x, dy))
         std = np.sqrt(wide.var(0) + 1e-3)
         unit = (wide - wide.mean(0)) / std
         expected = {
@@ -147,8 +158,10 @@ def replay(directory):
             "variance": wide.var(0) * len(wide),
         }
         for (name, wanted), got in zip(expected.items(), step()):
-            got = np.asarray((got[:, :4, 0] if got.ndim == 3 else got[:4]).astype("float64"))
-            print(f"{dtype} {name}: relative error {np.abs(got - wanted).max() / np.abs(wanted).max():.1e}")
+            got = np.asarray((got[0, :, :4] if got.ndim == 3 else got[:4]).astype("float64"))
+            print(
+                f"{dtype} {name}: relative error {np.abs(got - wanted).max() / np.abs(wanted).max():.1e}"
+            )
         copy = jax.jit(jnp.negative)
         starts = {"ours": step, "copy": lambda f=copy, x=x: f(x)}
         report(dtype, {name: (start, jax.block_until_ready) for name, start in starts.items()})

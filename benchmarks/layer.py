@@ -81,23 +81,36 @@ def one_layer():
         if len(shape) == 4 and not special and importlib.util.find_spec("torch"):
             works["torch"] = torch_work(shape, axis, policy)
         times = timing.interleave(works, least=15)
-        name = ", ".join(filter(None, (f"{shape} {policy}", "channels first" * (axis == 1), special)))
+        name = ", ".join(
+            filter(None, (f"{shape} {policy}", "channels first" * (axis == 1), special))
+        )
         peers = (timing.ms(times[k]) if k in times else "" for k in ("stock", "tf-keras", "torch"))
-        timing.row(name, *peers, timing.ms(times["ours"]), timing.spread(times["stock"] / times["ours"]))
+        timing.row(
+            name, *peers, timing.ms(times["ours"]), timing.spread(times["stock"] / times["ours"])
+        )
 
 
 def changing_sizes():
     """Every step has a size that no step had before."""
     timing.header("new size each step", "stock ms", "ours ms", "stock / ours", "growth MB")
     for name, spec, shapes in (
-        ("height and width", (2, None, None, 64), ((2, 40 + i % 47, 40 + i % 53, 64) for i in itertools.count())),
+        (
+            "height and width",
+            (2, None, None, 64),
+            ((2, 40 + i % 47, 40 + i % 53, 64) for i in itertools.count()),
+        ),
         ("rows", (None, 256), ((2000 + i, 256) for i in itertools.count())),
     ):
         steps = {}
-        for key, cls in (("stock", keras.layers.BatchNormalization), ("ours", ksb.BatchNormReplica)):
+        for key, cls in (
+            ("stock", keras.layers.BatchNormalization),
+            ("ours", ksb.BatchNormReplica),
+        ):
             layer = cls()
             layer.build(spec)
-            steps[key] = tf.function(step_of(layer)).get_concrete_function(*[tf.TensorSpec(spec)] * 2)
+            steps[key] = tf.function(step_of(layer)).get_concrete_function(
+                *[tf.TensorSpec(spec)] * 2
+            )
         times, peaks = {key: [] for key in steps}, []
         for shape in itertools.islice(shapes, 400):
             x = tf.random.normal(shape)
@@ -106,4 +119,10 @@ def changing_sizes():
             peaks.append(timing.peak_megabytes())
         # Means, so that every compilation counts.
         stock, ours = (np.mean(values) * 1e3 for values in times.values())
-        timing.row(name, f"{stock:.2f}", f"{ours:.2f}", f"{stock / ours:.2f}", f"{peaks[-1] - peaks[200]:.0f}")
+        timing.row(
+            name,
+            f"{stock:.2f}",
+            f"{ours:.2f}",
+            f"{stock / ours:.2f}",
+            f"{peaks[-1] - peaks[200]:.0f}",
+        )

@@ -7,6 +7,7 @@ import sys
 
 import keras
 import tensorflow as tf
+import tf_keras
 
 import keras_syncbn as ksb
 from benchmarks import networks, timing
@@ -16,7 +17,7 @@ SGD = ksb.wrap_optimizer(keras.optimizers.SGD)
 
 
 def resnet_step(strategy, kind, batch=64, blocks=3, synchronized=False, **accumulation):
-    K = __import__("tf_keras") if kind == "tf-keras" else keras
+    K = tf_keras if kind == "tf-keras" else keras
     cls = ksb.BatchNormReplica if kind == "ours" else K.layers.BatchNormalization
     norm = None if kind == "none" else functools.partial(cls, synchronized=synchronized)
     with strategy.scope():
@@ -44,16 +45,20 @@ def resnet20():
         for synchronized, kinds in ((False, "stock tf-keras ours none"), (True, "stock ours"))
         for kind in kinds.split()
     }
-    times = timing.interleave({name: make() for name, make in makers.items()}, least=25)
+    times = timing.interleave({name: make() for name, make in makers.items()}, least=15)
     timing.header("ResNet-20 step, batch 64, 2 replicas", "ms", "stock / this", "collectives")
     for name, make in makers.items():
         stock = times["stock, synchronized" if "," in name else "stock"]
-        timing.row(name, timing.ms(times[name]), timing.spread(stock / times[name]), collectives(make))
+        timing.row(
+            name, timing.ms(times[name]), timing.spread(stock / times[name]), collectives(make)
+        )
 
 
 def accumulation():
     strategy = timing.cpu_strategy(2)
-    timing.header("ResNet-8, micro-batch 16", "sync after", "ms per update", "collectives per update")
+    timing.header(
+        "ResNet-8, micro-batch 16", "sync after", "ms per update", "collectives per update"
+    )
     for steps in (1, 4, 16):
         options = {"batch": 16, "blocks": 1, "gradient_accumulation_steps": steps}
         makers = {
@@ -67,7 +72,12 @@ def accumulation():
             for name, make in makers.items()
         }
         for name, times in timing.interleave(works).items():
-            timing.row(f"K = {steps}", name, timing.spread(times * 1e3, 1), collectives(makers[name], steps))
+            timing.row(
+                f"K = {steps}",
+                name,
+                timing.spread(times * 1e3, 1),
+                collectives(makers[name], steps),
+            )
 
 
 def resnet50_step(kind, batch=8):
@@ -85,14 +95,18 @@ def statistics_update():
     gradients = tape.gradient(y, variables)
 
     def update(layers):
-        function = tf.function(lambda given: SGD_.apply_gradients(zip(given, variables)))
+        optimizer = SGD()
+        function = tf.function(lambda given: optimizer.apply_gradients(zip(given, variables)))
         return function.get_concrete_function(gradients[: 3 * layers])
 
-    SGD_ = SGD()
     shallow, deep = update(5), update(53)
     times = timing.interleave({"step": step, "update": lambda: deep(gradients)}, least=5)
     timing.header("ResNet-50, batch 8", "step ms", "statistics update ms", "% of the step")
-    timing.row("53 layers", *map(timing.ms, times.values()), timing.spread(100 * times["update"] / times["step"]))
+    timing.row(
+        "53 layers",
+        *map(timing.ms, times.values()),
+        timing.spread(100 * times["update"] / times["step"]),
+    )
     timing.header("layers", "ops of the update", "without reads and assignments")
     for layers, function in ((5, shallow), (53, deep)):
         ops = [op.type for op in function.graph.get_operations()]
@@ -108,7 +122,15 @@ def probe(network, kind, replicas=1, **options):
         step = resnet_step(timing.cpu_strategy(replicas), kind, **options)
     before, first = timing.peak_megabytes(), timing.seconds(step)
     later = timing.interleave({"step": step}, least=3, warm_up=0)["step"]
-    print(json.dumps([f"{first:.1f}", timing.spread(later * 1e3, 0), f"{timing.peak_megabytes() - before:.0f}"]))
+    print(
+        json.dumps(
+            [
+                f"{first:.1f}",
+                timing.spread(later * 1e3, 0),
+                f"{timing.peak_megabytes() - before:.0f}",
+            ]
+        )
+    )
 
 
 def _probed(network, kind, **options):
@@ -121,9 +143,9 @@ _PROBED = ("trace and first step, s", "later steps, ms", "peak memory added, MB"
 
 
 def first_step_and_memory():
-    timing.header("ResNet-50, batch 16", *_PROBED)
+    timing.header("ResNet-50, batch 8", *_PROBED)
     for kind in ("stock", "ours") * 2:
-        timing.row(kind, *_probed("resnet50", kind, batch=16))
+        timing.row(kind, *_probed("resnet50", kind))
 
 
 def scaling():

@@ -98,11 +98,18 @@ def _train(
         for rows in random.permutation(_TRAINING_ROWS)[: per_epoch * size].reshape(-1, size)
     ]
     # Each replica keeps its own labels in every micro-batch.
-    order = np.concatenate([b.reshape(replicas, accumulate, -1).swapaxes(0, 1) for b in batches], None)
+    order = np.concatenate(
+        [b.reshape(replicas, accumulate, -1).swapaxes(0, 1) for b in batches], None
+    )
     watch = _Watch([images[rows] for rows in batches], accumulate, unbiased=ours)
     print("\nBatchNormReplica" if ours else "\nThe stock layer")
     model.fit(
-        images[order], labels[order], size // accumulate, verbose=0, callbacks=[watch], shuffle=False
+        images[order],
+        labels[order],
+        size // accumulate,
+        verbose=0,
+        callbacks=[watch],
+        shuffle=False,
     )
 
     norm = model.layers[1]

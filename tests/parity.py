@@ -110,7 +110,11 @@ def compare(cases, count, directory, time_limit=300.0):
             if name.startswith("moving"):
                 actual = np.stack(parts)
             else:
-                actual = sum(parts) if name.startswith(("kernel", "gamma", "beta")) else np.concatenate(parts)
+                actual = (
+                    sum(parts)
+                    if name.startswith(("kernel", "gamma", "beta"))
+                    else np.concatenate(parts)
+                )
             report[name] = (np.abs(actual - expected).max(), case.tolerance(expected))
         reports.append(report)
     return reports
@@ -133,7 +137,9 @@ def main():
     flags = parser.parse_args()
     if flags.work:
         return work(flags.work)
-    case = Case(flags.shape, flags.dtype, flags.layout, flags.forward_only, not flags.unsynchronized)
+    case = Case(
+        flags.shape, flags.dtype, flags.layout, flags.forward_only, not flags.unsynchronized
+    )
     with tempfile.TemporaryDirectory() as directory:
         (report,) = compare([case], flags.workers, Path(directory), flags.time_limit)
     for name, (error, tolerance) in report.items():

@@ -31,7 +31,9 @@ def test_nothing_moves_between_updates():
     assert moved == [False, False, True] * 2 + [False]
 
 
-@pytest.mark.parametrize(("replicas", "wrap"), [(0, lambda f: f), (2, lambda f: f), (2, tf.function)])
+@pytest.mark.parametrize(
+    ("replicas", "wrap"), [(0, lambda f: f), (2, lambda f: f), (2, tf.function)]
+)
 def test_an_unfinished_update_carries_over_until_it_is_flushed(replicas, wrap):
     stock = h.dense_model(keras.layers.BatchNormalization)
     with h.scope(replicas):
@@ -57,7 +59,9 @@ def test_an_unfinished_update_carries_over_until_it_is_flushed(replicas, wrap):
 )
 def test_collectives_per_update(steps, sync_after, mode, expected):
     with h.scope(2):
-        model = keras.Sequential([keras.Input((3,)), *(h.dense_model().layers[0] for _ in range(4))])
+        model = keras.Sequential(
+            [keras.Input((3,)), *(h.dense_model().layers[0] for _ in range(4))]
+        )
         optimizer = h.SGD(gradient_accumulation_steps=steps, sync_after_accumulate=sync_after)
     train = h.trainer(2, model, optimizer, mode)
     with Counter().watch() as counter:
@@ -88,7 +92,9 @@ def test_sparse_gradients(replicas, steps, sync_after, mode):
 
     def embedding():
         start = keras.initializers.RandomNormal(seed=1)
-        return keras.Sequential([keras.Input((), dtype="int32"), keras.layers.Embedding(20, 2, start)])
+        return keras.Sequential(
+            [keras.Input((), dtype="int32"), keras.layers.Embedding(20, 2, start)]
+        )
 
     stock, stock_optimizer = embedding(), base(0.1, momentum=0.9)
     with h.scope(replicas):
@@ -112,7 +118,9 @@ def test_sparse_gradients(replicas, steps, sync_after, mode):
 @pytest.mark.parametrize("mode", ["eager", "graph"])
 def test_variables_that_miss_some_micro_batches(mode):
     with h.scope(2):
-        model = keras.Sequential([keras.Input((3,)), *(ksb.BatchNormReplica(momentum=0.0) for _ in "abc")])
+        model = keras.Sequential(
+            [keras.Input((3,)), *(ksb.BatchNormReplica(momentum=0.0) for _ in "abc")]
+        )
         optimizer = h.SGD(1.0, weight_decay=0.5, gradient_accumulation_steps=2)
     first, second, unused = model.layers
 

@@ -128,7 +128,9 @@ def test_models_that_cannot_be_used_are_explained(tool):
 @pytest.mark.parametrize("family", ["ResNet50", "MobileNetV2", "EfficientNetB0"])
 def test_applications(family):
     model = randomized(
-        getattr(keras.applications, family)(weights=None, include_top=False, input_shape=(32, 32, 3))
+        getattr(keras.applications, family)(
+            weights=None, include_top=False, input_shape=(32, 32, 3)
+        )
     )
     (x,) = h.pieces([(2, 32, 32, 3)])
     expected, count = model(x), len(normalizations(model))

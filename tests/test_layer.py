@@ -44,7 +44,9 @@ def flatten(results, axis=-1):
 )
 @pytest.mark.numerics
 def test_every_engine_matches_the_reference(monkeypatch, engine, axis, policy, masked, tolerance):
-    monkeypatch.setattr(dispatch, "choose", lambda *_: getattr(dispatch, engine))
+    arithmetic = dispatch._as_ops if engine == "_plain" else dispatch.compiled
+    plan = dispatch.Plan(getattr(dispatch, engine), arithmetic)
+    monkeypatch.setattr(dispatch, "choose", lambda *_: plan)
     shape, dtype = (5, 3, 4, 3), policy.removeprefix("mixed_")
     x, dy = h.pieces([shape] * 2, dtype, mean=-2.0)
     mask = np.arange(60).reshape(np.delete(shape, axis)) % 3 > 0 if masked else None
@@ -52,7 +54,9 @@ def test_every_engine_matches_the_reference(monkeypatch, engine, axis, policy, m
     assert actual[0].dtype == actual[1].dtype == dtype
     weights = mask.ravel() if masked else None
     rows = reference.rows(x, axis), reference.rows(dy, axis)
-    h.assert_close(flatten(actual, axis), reference.normalize(*rows, GAMMA, BETA, weights), tolerance)
+    h.assert_close(
+        flatten(actual, axis), reference.normalize(*rows, GAMMA, BETA, weights), tolerance
+    )
 
 
 @pytest.mark.numerics
@@ -79,7 +83,9 @@ def test_nan_under_the_mask_reaches_no_gradient(square_first):
     with tf.GradientTape() as tape:
         tape.watch(x)
         y = layer(x, training=True, mask=mask)
-        loss = tf.where(mask[:, None], y**2, 0) if square_first else tf.where(mask[:, None], y, 0) ** 2
+        loss = (
+            tf.where(mask[:, None], y**2, 0) if square_first else tf.where(mask[:, None], y, 0) ** 2
+        )
     dx, dgamma, dbeta = tape.gradient(loss, [x, layer.gamma, layer.beta])
     kept = reference.rows(x, mask=mask)
     dy = 2 * reference.normalize(kept, kept, GAMMA, BETA)[0]
@@ -104,7 +110,9 @@ def test_a_gradient_penalty_has_the_right_gradient(wrap, mask):
             outer.watch(x)
             with tf.GradientTape() as inner:
                 inner.watch(x)
-                y = tf.sin(layer(x, training=True, mask=None if mask is None else tf.constant(mask)))
+                y = tf.sin(
+                    layer(x, training=True, mask=None if mask is None else tf.constant(mask))
+                )
             loss = tf.add_n([tf.reduce_sum(g**2) for g in inner.gradient(y, sources)])
         return outer.gradient(loss, sources)
 

@@ -30,12 +30,16 @@ SIGNATURES = {
     "wrap_model": "(model)",
     "wrap_optimizer": "(optimizer_class, *, bn_momentum=None)",
 }
-PAGES = [p for p in (h.ROOT / "README.md", *h.ROOT.glob("docs/*.md")) if "```python" in p.read_text()]
+PAGES = [
+    p for p in (h.ROOT / "README.md", *h.ROOT.glob("docs/*.md")) if "```python" in p.read_text()
+]
 
 
 def signature(public):
     is_class = inspect.isclass(public)
-    parameters = list(inspect.signature(public.__init__ if is_class else public).parameters.values())
+    parameters = list(
+        inspect.signature(public.__init__ if is_class else public).parameters.values()
+    )
     return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters[is_class:]]))
 
 

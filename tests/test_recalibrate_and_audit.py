@@ -99,7 +99,12 @@ def test_a_frozen_model_can_be_audited_but_not_recalibrated():
 def test_audit_ranks_layers_and_changes_nothing():
     with h.scope(2):
         model = keras.Sequential(
-            [keras.Input((3,)), ksb.BatchNormReplica(name="good"), keras.layers.Dropout(0.0), Norm()]
+            [
+                keras.Input((3,)),
+                ksb.BatchNormReplica(name="good"),
+                keras.layers.Dropout(0.0),
+                Norm(),
+            ]
         )
     good, bad = model.layers[0], model.layers[2]
     ksb.recalibrate(model, X, verbose=0)

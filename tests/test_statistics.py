@@ -16,7 +16,15 @@ from tests.harness import keras
 
 @pytest.mark.parametrize(
     ("replicas", "mode"),
-    [(0, "eager"), (0, "graph"), (0, "xla"), (1, "graph"), (2, "eager"), (2, "graph"), (4, "graph")],
+    [
+        (0, "eager"),
+        (0, "graph"),
+        (0, "xla"),
+        (1, "graph"),
+        (2, "eager"),
+        (2, "graph"),
+        (4, "graph"),
+    ],
 )
 def test_two_updates_follow_the_formula(replicas, mode):
     layer, optimizer = h.setup(replicas, (None, None, 3), momentum=0.7)
@@ -187,7 +195,9 @@ def _penalty_only(layer, x):
     "loss", [_shared, _looped, _time_distributed, _recomputed, _nested_function, _penalty_only]
 )
 def test_each_value_of_repeated_calls_counts_once(loss, replicas, mode):
-    layer, optimizer = h.setup(replicas, (None, 2, 3) if loss is not _time_distributed else (1, 2, 3))
+    layer, optimizer = h.setup(
+        replicas, (None, 2, 3) if loss is not _time_distributed else (1, 2, 3)
+    )
     data = h.pieces([(4, 2, 3)] * (replicas or 1), mean=300.0)
     data[0][1:3] += 2
     h.trainer(replicas, layer, optimizer, mode, functools.partial(loss, layer))(data)

@@ -162,7 +162,9 @@ def test_one_collective_each_way_and_none_at_inference():
 
 
 @pytest.mark.parametrize("mode", ["eager", "graph"])
-@pytest.mark.parametrize(("group_size", "dtype"), [(None, "bfloat16"), (1, "float32"), (2, "float64")])
+@pytest.mark.parametrize(
+    ("group_size", "dtype"), [(None, "bfloat16"), (1, "float32"), (2, "float64")]
+)
 def test_all_reduce_and_its_gradient(group_size, dtype, mode):
     def step(x):
         with tf.GradientTape() as tape:

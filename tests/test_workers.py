@@ -40,7 +40,9 @@ def branches(strategy):
         with tf.GradientTape() as tape:
             outputs = [layer(x * (i + 1), training=True) for i, layer in enumerate(layers)]
             loss = tf.reduce_sum(outputs) + factor * tf.reduce_sum(layers[0].beta)
-        optimizer.apply_gradients(zip(h.scaled_gradients(optimizer, tape, loss, variables), variables))
+        optimizer.apply_gradients(
+            zip(h.scaled_gradients(optimizer, tape, loss, variables), variables)
+        )
 
     run = tf.function(lambda *arguments: strategy.run(step, arguments), autograph=False)
     mine = X if workers.index() == 0 else X[:0]

@@ -23,7 +23,9 @@ def launch(count, arguments, directory, time_limit=300.0):
     """
     with contextlib.ExitStack() as stack:
         # All held at once, so that the ports differ.
-        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        sockets = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
         cluster = {"worker": [f"127.0.0.1:{held.getsockname()[1]}" for held in sockets]}
     logs = [Path(directory) / f"worker{index}.log" for index in range(count)]
     processes = []

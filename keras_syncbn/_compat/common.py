@@ -8,6 +8,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 
 from keras_syncbn._compat.selection import keras
 
@@ -70,6 +71,12 @@ def on_all_replicas(condition: tf.Tensor) -> tf.Tensor:
 
 def in_xla() -> bool:
     return tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def optimization_barrier(tensors: list[tf.Tensor]) -> list[tf.Tensor]:
+    """Keeps XLA from sharing what is computed from these tensors with other users of them."""
+    results = gen_xla_ops.xla_optimization_barrier(tensors)
+    return [tf.ensure_shape(result, tensor.shape) for result, tensor in zip(results, tensors)]
 
 
 def stack() -> Iterator[FrameType]:

@@ -80,7 +80,9 @@ class CompiledLoss:
         elif reduction == "mean_with_sample_weight" and sample_weight is not None:
             weights = tf.cast(sample_weight, tf.float32)
             if mask is not None:
-                weights = tf.transpose(tf.transpose(weights) * tf.transpose(tf.cast(mask, tf.float32)))
+                weights = tf.transpose(
+                    tf.transpose(weights) * tf.transpose(tf.cast(mask, tf.float32))
+                )
             wanted = _share(tf.reduce_sum(weights))
         elif mask is not None:
             wanted = _share(tf.reduce_sum(tf.cast(mask, tf.float32)))

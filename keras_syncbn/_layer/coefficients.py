@@ -5,6 +5,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from keras_syncbn import _carrier
+from keras_syncbn._layer.sweeps import spread
 from keras_syncbn._moments import Moments, representable
 
 
@@ -103,8 +104,8 @@ def _scaling(
     # With epsilon 0, no data would otherwise give gradients of 0 * inf.
     usable = (pooled.count > 0) | (epsilon > 0)
     inverse_std = tf.where(usable, inverse_std, tf.zeros_like(inverse_std))
-    scale = inverse_std * tf.cast(gamma, tf.float64)[:, None]
-    offset = tf.cast(beta, tf.float64)[:, None] - residual * scale
+    scale = inverse_std * spread(gamma, residual)
+    offset = spread(beta, residual) - residual * scale
     narrow = (tf.cast(part, dtype) for part in (center, scale, offset))
     return Scaling._make([*narrow, residual, inverse_std, weight])
 
@@ -117,7 +118,7 @@ def _equalized(parts: Moments) -> Moments:
 
 
 def _by_channel(values: tf.Tensor) -> tf.Tensor:
-    return tf.reshape(values, [-1, values.shape[-2]])
+    return tf.reshape(values, [-1, values.shape[2]])
 
 
 def _encode(own: Moments, moving_mean: tf.Tensor) -> _carrier.PseudoGradients:

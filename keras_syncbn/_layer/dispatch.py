@@ -7,7 +7,7 @@ never used: on the CPU it adds row by row, and its variance is off by 1e-4 on lo
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -30,22 +30,40 @@ def compiled(kernel: Kernel, *arguments: Any) -> Any:
     return _call(kernel, arguments, jit=not _compat.in_xla())
 
 
-def choose(inputs: tf.Tensor, axis: int) -> Kernel:
-    """A function that runs a sweep, given the sweep and its arguments, on inputs like these."""
-    if _compat.in_xla():
-        return _fused
+class Plan(NamedTuple):
+    """How to run a call's kernels. Each field takes a kernel and its arguments."""
+
+    sweep: Kernel
+    arithmetic: Kernel
+
+
+def choose(inputs: tf.Tensor, axis: int) -> Plan:
     on_gpu = bool(tf.config.get_visible_devices("GPU"))
-    fast, smallest = (_fused, 1) if on_gpu else (_split, _SMALL)
     size = inputs.shape.num_elements()
+    if _compat.in_xla():
+        return Plan(_fused if on_gpu or size is None else _fenced, compiled)
+    fast, smallest = (_fused, 1) if on_gpu else (_split, _SMALL)
     if size is not None:
+        if size < smallest:
+            return Plan(_plain, _as_ops)
         # Eager shapes all look fixed, though each call may bring another.
-        recurs = not tf.executing_eagerly() or _ROUND_ROWS % max(size // inputs.shape[axis], 1) == 0
-        return fast if size >= smallest and recurs else _plain
+        recurs = not tf.executing_eagerly() or _ROUND_ROWS % (size // inputs.shape[axis]) == 0
+        return Plan(fast if recurs else _plain, compiled)
     example = inputs.shape[1:].num_elements()
     if example is None:
-        return _plain
+        return Plan(_plain, compiled)
     batch = tf.shape(inputs, tf.int64)[0]
-    return functools.partial(_by_batch, fast, -(-smallest // max(example, 1)), batch)
+    least = -(-smallest // max(example, 1))
+    return Plan(functools.partial(_by_batch, fast, least, batch), compiled)
+
+
+def _as_ops(kernel: Kernel, *arguments: Any) -> Any:
+    return _call(kernel, arguments)
+
+
+def _behind_barrier(kernel: Kernel, *arguments: Any) -> Any:
+    fenced = iter(_compat.optimization_barrier(list(filter(tf.is_tensor, arguments))))
+    return kernel(*(next(fenced) if tf.is_tensor(a) else a for a in arguments))
 
 
 def _inline(kernel: Kernel, *arguments: Any) -> Any:
@@ -54,6 +72,7 @@ def _inline(kernel: Kernel, *arguments: Any) -> Any:
 
 _OPS = sweeps.Engine(_inline, sweeps.blocked_total)
 _ONE_KERNEL = sweeps.Engine(_inline, sweeps.total)
+_FENCED = sweeps.Engine(_behind_barrier, sweeps.total)
 _MANY_KERNELS = sweeps.Engine(compiled, sweeps.total)
 
 
@@ -73,6 +92,11 @@ def _split(sweep: Kernel, *arguments: Any) -> Any:
     return _call(sweep, (_MANY_KERNELS, *arguments))
 
 
+def _fenced(sweep: Kernel, *arguments: Any) -> Any:
+    """`_split` within a step that XLA compiles whole."""
+    return _as_ops(sweep, _FENCED, *arguments)
+
+
 def _by_batch(fast: Kernel, least: int, batch: tf.Tensor, sweep: Kernel, *arguments: Any) -> Any:
     return _call(_branch, (fast, least, batch, sweep, *arguments))
 
@@ -83,18 +107,18 @@ def _branch(fast: Kernel, least: int, batch: tf.Tensor, sweep: Kernel, *argument
 
 
 def _call(kernel: Kernel, arguments: tuple[Any, ...], jit: bool = False) -> Any:
-    function = _trace(kernel, jit, tuple(map(_describe, arguments)))
+    relax = tf.executing_eagerly() and kernel.__module__ == sweeps.__name__
+    function = _trace(kernel, jit, tuple(_describe(argument, relax) for argument in arguments))
     return function(*filter(tf.is_tensor, arguments))
 
 
-def _describe(argument: Any) -> Any:
+def _describe(argument: Any, relax: bool) -> Any:
     if not tf.is_tensor(argument):
         return argument
     shape = argument.shape.as_list()
-    if tf.executing_eagerly() and len(shape) >= 3:
-        # One trace serves every number of rows and columns.
-        for axis in (-3, -1):
-            shape[axis] = 1 if shape[axis] == 1 else None
+    if relax and shape[1] != 1:
+        # One trace serves eager calls with any number of rows and columns.
+        shape[1::2] = [None] * len(shape[1::2])
     return tf.TensorSpec(shape, argument.dtype)
 
 

@@ -20,10 +20,9 @@ def check_mask(mask: tf.Tensor, inputs: tf.Tensor, axis: int) -> None:
 
 
 class Layout:
-    """Views an input as (rows, channels, columns), which copies nothing.
+    """Views an input as (virtual batches, rows, channels[, columns]), which copies nothing.
 
-    With a virtual batch size there is one more axis in front, for the virtual batches. The last
-    of them is padded to full length, and the padding is masked.
+    Only a last virtual batch that is short is padded, and the padding is masked.
     """
 
     def __init__(self, inputs: tf.Tensor, axis: int, virtual_batch_size: int | None = None) -> None:
@@ -35,14 +34,15 @@ class Layout:
             self._shape = [dynamic[i] if n is None else n for i, n in enumerate(self._shape)]
         self._padding: Any = None
         if virtual_batch_size is None:
-            self._leading = [_product(self._shape[:axis])]
+            self._leading = [1, _product(self._shape[:axis])]
         else:
             batch = self._shape[0]
             batches = (batch + virtual_batch_size - 1) // virtual_batch_size
             self._leading = [batches, virtual_batch_size * _product(self._shape[1:axis])]
             if tf.is_tensor(batch) or batch % virtual_batch_size:
                 self._padding = batches * virtual_batch_size - batch
-        self._columns = _product(self._shape[axis + 1 :])
+        trailing = self._shape[axis + 1 :]
+        self._columns = [_product(trailing)] if trailing else []
 
     def fold(self, inputs: tf.Tensor) -> tf.Tensor:
         return self._fold(inputs, self._shape[self._axis])
@@ -67,7 +67,7 @@ class Layout:
     def _fold(self, values: tf.Tensor, channels: int) -> tf.Tensor:
         if self._padding is not None:
             values = tf.pad(values, [[0, self._padding]] + [[0, 0]] * (values.shape.rank - 1))
-        return tf.reshape(values, [*self._leading, channels, self._columns])
+        return tf.reshape(values, [*self._leading, channels, *self._columns])
 
 
 def _product(sizes: list[Any]) -> Any:

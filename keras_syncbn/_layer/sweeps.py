@@ -1,10 +1,12 @@
 """The passes over a whole input: all the work that grows with the batch.
 
-Inputs have the shape (..., rows, channels, columns), masks have 1 in place of the channels, and
-what is per channel has 1 in place of the rows and columns. An input stays in its own type, and is
-widened as it is read.
+Inputs have the shape (virtual batches, rows, channels), and one more axis of columns if the
+channels are not last. An axis of size 1 there would keep XLA from vectorizing. Masks have 1 in
+place of the channels, and what is per channel has 1 in place of the rows and columns. An input
+stays in its own type, and is widened as it is read.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -23,21 +25,30 @@ class Engine(NamedTuple):
 
 
 def total(values: tf.Tensor) -> tf.Tensor:
-    return tf.reduce_sum(values, (-3, -1), keepdims=True)
+    return tf.reduce_sum(values, _pooled_axes(values), keepdims=True)
+
+
+def spread(vector: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
+    """A vector over the channels, ready to broadcast against `like`."""
+    wide = tf.cast(vector, like.dtype)
+    return wide[:, None] if like.shape.rank == 4 else wide
 
 
 def blocked_total(values: tf.Tensor) -> tf.Tensor:
     """`total` for TensorFlow's own kernel, which adds row by row and loses 1e-4 in a long batch."""
-    rows, channels, columns = values.shape[-3:]
-    if columns != 1:
-        return total(tf.cast(tf.reduce_sum(values, -1, keepdims=True), tf.float64))
+    batches, rows, channels, *columns = values.shape
+    if columns:
+        return total(tf.cast(tf.reduce_sum(values, 3, keepdims=True), tf.float64))
     if rows is not None and rows <= 16 * _BLOCK:
         return total(values)
-    shape = tf.shape(values)
-    length = shape[-3] // _BLOCK
-    head, tail = values[..., : length * _BLOCK, :, :], values[..., length * _BLOCK :, :, :]
-    blocks = tf.reshape(head, tf.concat([shape[:-3], [_BLOCK, length, channels, 1]], 0))
-    return total(tf.cast(tf.concat([tf.reduce_sum(blocks, -4), tail], -3), tf.float64))
+    if batches != 1:
+        return total(tf.cast(values, tf.float64))
+    # Slices of the first axis are not copied.
+    flat = tf.reshape(values, [-1, channels])
+    length = tf.shape(flat)[0] // _BLOCK
+    blocks = tf.reshape(flat[: length * _BLOCK], [_BLOCK, length, channels])
+    partial = tf.concat([tf.reduce_sum(blocks, 0), flat[length * _BLOCK :]], 0)
+    return total(tf.cast(partial, tf.float64)[None])
 
 
 def moment_sums(engine: Engine, x: tf.Tensor, mask: tf.Tensor | None) -> tuple[tf.Tensor, ...]:
@@ -45,7 +56,7 @@ def moment_sums(engine: Engine, x: tf.Tensor, mask: tf.Tensor | None) -> tuple[t
     if mask is None:
         origin = engine.reduce(_sample_mean, x)
         shape = tf.shape(x, tf.int64)
-        count = shape[-3] * shape[-1]
+        count = math.prod(shape[axis] for axis in _pooled_axes(x))
     else:
         origin, count = engine.reduce(_masked_mean, x, mask)
     first = engine.reduce(_deviation_sum, engine.total, False, x, origin, mask)
@@ -103,14 +114,22 @@ def live_values(
     return only(live, centered), only(live, upstream)
 
 
+def _pooled_axes(values: tf.Tensor) -> tuple[int, ...]:
+    return (1, 3) if values.shape.rank == 4 else (1,)
+
+
 def _sample_mean(x: tf.Tensor) -> tf.Tensor:
+    def spaced(axis: int, size: int) -> slice:
+        if x.shape[axis] is not None and x.shape[axis] < size:
+            return slice(None)
+        stride = tf.shape(x)[axis] // size + 1
+        return slice(stride // 2, None, stride)
+
     # Prime sample sizes, so that the strides do not land on the same pixel of every image.
-    shape = tf.shape(x)
-    down = shape[-3] // (509 if x.shape[-1] == 1 else 13) + 1
-    across = shape[-1] // 127 + 1
-    sample = x[..., down // 2 :: down, :, across // 2 :: across]
-    sample.set_shape([*x.shape[:-3], None, x.shape[-2], None])
-    return tf.reduce_mean(tf.cast(sample, work_dtype(x.dtype)), (-3, -1), keepdims=True)
+    sample = x[:, spaced(1, 13), :, spaced(3, 127)] if x.shape.rank == 4 else x[:, spaced(1, 509)]
+    axes = _pooled_axes(x)
+    sample.set_shape([None if axis in axes else size for axis, size in enumerate(x.shape)])
+    return tf.reduce_mean(tf.cast(sample, work_dtype(x.dtype)), axes, keepdims=True)
 
 
 def _masked_mean(x: tf.Tensor, mask: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

@@ -25,7 +25,7 @@ def vectorized_map_error(layer: _carrier.Owner) -> ValueError:
 def measure(inputs: tf.Tensor, mask: tf.Tensor | None, axis: int) -> Moments:
     """The per-channel moments of an input's unmasked values."""
     layout = Layout(inputs, axis)
-    sweep = dispatch.choose(inputs, axis)
+    sweep = dispatch.choose(inputs, axis).sweep
     sums = sweep(sweeps.moment_sums, layout.fold(inputs), layout.fold_mask(mask))
     return Moments(*(tf.reshape(part, [-1]) for part in coefficients.moments(*sums)))
 
@@ -42,31 +42,31 @@ def normalize(
     """Normalizes by the batch's moments, and emits them as the layer's pseudo-gradients."""
     group_size = _collectives.resolve_group_size(options.group_size) if options.synchronized else 1
     layout = Layout(inputs, axis, options.virtual_batch_size)
-    sweep = dispatch.choose(inputs, axis)
+    plan = dispatch.choose(inputs, axis)
     mask = layout.fold_mask(mask)
     watched = layout.fold(inputs)
 
     # A tape that saw the kernels would keep their intermediate values.
     x, *parameters = map(tf.stop_gradient, (watched, gamma, beta, _carrier.statistics_of(layer)[0]))
-    sums = sweep(sweeps.moment_sums, x, mask)
+    sums = plan.sweep(sweeps.moment_sums, x, mask)
     equal = options.weighting == "equal"
     if group_size > 1 or (equal and _collectives.replica_count() > 1):
-        scaling, pseudo_gradients = dispatch.compiled(
+        scaling, pseudo_gradients = plan.arithmetic(
             coefficients.synchronized,
             options.epsilon,
             *parameters,
             sums[0].dtype,
             coefficients.Pooling(group_size, equal),
             _collectives.replica_id(),
-            _collectives.gather(dispatch.compiled(coefficients.packed_moments, *sums)),
+            _collectives.gather(plan.arithmetic(coefficients.packed_moments, *sums)),
         )
     else:
-        scaling, pseudo_gradients = dispatch.compiled(
+        scaling, pseudo_gradients = plan.arithmetic(
             coefficients.local, options.epsilon, *parameters, *sums
         )
-    y = sweep(sweeps.outputs, x, scaling.center, scaling.scale, scaling.offset)
+    y = plan.sweep(sweeps.outputs, x, scaling.center, scaling.scale, scaling.offset)
 
-    call = _Call(sweep, mask, scaling, options.epsilon, group_size)
+    call = _Call(plan, mask, scaling, options.epsilon, group_size)
 
     @tf.custom_gradient
     def normalized(x: tf.Tensor, gamma: tf.Tensor, _beta: tf.Tensor) -> tuple[tf.Tensor, Any]:
@@ -79,7 +79,7 @@ def normalize(
 class _Call:
     """All that the backward pass keeps, besides the input."""
 
-    sweep: dispatch.Kernel
+    plan: dispatch.Plan
     mask: tf.Tensor | None
     scaling: coefficients.Scaling
     epsilon: float
@@ -103,11 +103,13 @@ class _Call:
 
     def _first_order(self, x: tf.Tensor, dy: tf.Tensor, dtype: tf.DType) -> tuple[tf.Tensor, ...]:
         center, scale = self.scaling.center, self.scaling.scale
-        sums = self.sweep(sweeps.gradient_sums, x, dy, center, self.mask)
-        slope, intercept, of_gamma, of_beta = dispatch.compiled(
+        sums = self.plan.sweep(sweeps.gradient_sums, x, dy, center, self.mask)
+        slope, intercept, of_gamma, of_beta = self.plan.arithmetic(
             coefficients.backward, dtype, sums, self._pool(sums), *self.scaling
         )
-        dx = self.sweep(sweeps.input_gradient, x, dy, center, scale, slope, intercept, self.mask)
+        dx = self.plan.sweep(
+            sweeps.input_gradient, x, dy, center, scale, slope, intercept, self.mask
+        )
         return dx, of_gamma, of_beta
 
     def _second_order(
@@ -127,6 +129,6 @@ class _Call:
                 weight = tf.cast(self.scaling.weight, center.dtype)
                 mean, square = tf.unstack(self._pool(sums * weight))
                 y = (centered - mean) * tf.math.rsqrt(square - tf.square(mean) + self.epsilon)
-                y = y * tf.cast(gamma, y.dtype)[:, None] + tf.cast(beta, y.dtype)[:, None]
+                y = y * sweeps.spread(gamma, y) + sweeps.spread(beta, y)
             first = inner.gradient(y, (x, gamma, beta), live_dy)
         return outer.gradient(first, list(inputs), list(map(tf.convert_to_tensor, upstream)))

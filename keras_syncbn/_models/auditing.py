@@ -85,7 +85,9 @@ class Audit:
         except ImportError as error:
             raise ImportError("`plot` needs matplotlib: install keras-syncbn[plot].") from error
         size = (9, 1.2 + 0.28 * len(self))
-        figure, (left, right) = pyplot.subplots(1, 2, sharey=True, figsize=size, layout="constrained")
+        figure, (left, right) = pyplot.subplots(
+            1, 2, sharey=True, figsize=size, layout="constrained"
+        )
         places = range(len(self))
         left.barh(places, [row.mean_error for row in self])
         left.set_yticks(places, [row.name for row in self], parse_math=False, usetex=False)

@@ -10,7 +10,9 @@ from keras_syncbn import _checks
 from keras_syncbn._compat import keras
 
 
-def distribute(model: Any, data: Any, steps: int | None, batch_size: int | None) -> tuple[Any, int | None]:
+def distribute(
+    model: Any, data: Any, steps: int | None, batch_size: int | None
+) -> tuple[Any, int | None]:
     """A distributed dataset of batches as `fit` takes them, and how many to use, if known."""
     steps = _checks.optional_count("steps", steps)
     batch_size = _checks.optional_count("batch_size", batch_size)

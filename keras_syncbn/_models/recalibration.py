@@ -40,7 +40,9 @@ def recalibrate(
         >>> recalibrate(model, np.arange(5.0)[:, None], batch_size=2, verbose=0).get_weights()[2:]
         [array([2.], dtype=float32), array([2.], dtype=float32)]
     """
-    findings = [f for f in survey("recalibrate", model, data, steps, batch_size, verbose) if f.trains]
+    findings = [
+        f for f in survey("recalibrate", model, data, steps, batch_size, verbose) if f.trains
+    ]
     if not findings:
         raise ValueError(
             f"No normalization layer of model '{model.name}' runs in training mode, so there is "

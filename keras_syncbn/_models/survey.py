@@ -88,7 +88,9 @@ class _Probe:
             given = {**dict(zip(("training", "mask"), args)), **kwargs}
             if _compat.in_vectorized_map():
                 raise kernels.vectorized_map_error(self._layer)
-            held = self._moments[bool(_compat.layers.in_training(self._layer, given.get("training")))]
+            held = self._moments[
+                bool(_compat.layers.in_training(self._layer, given.get("training")))
+            ]
             new = kernels.measure(inputs, given.get("mask"), self._axis % inputs.shape.rank)
             both = tf.stack([held, tf.stack(new)], 1)
             held.assign(tf.stack(Moments(*tf.unstack(both)).merged()))

@@ -50,6 +50,8 @@ class _Changed(_compat.Mixin):
 
     def build_from_config(self, config: dict[str, Any]) -> None:
         super().build_from_config(config)
+        if finding.normalizations(self) and not isinstance(self, keras.Model):
+            self.built = True  # or Keras 2 would make the layers again at the first call
         _convert_pending(self)
 
     @tf.autograph.experimental.do_not_convert
@@ -65,7 +67,9 @@ class _Wrapped(_compat.Mixin):
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
         def wrapped(value: Any) -> Any:
-            return wrap_optimizer(value) if isinstance(value, _compat.optimizers.OPTIMIZERS) else value
+            return (
+                wrap_optimizer(value) if isinstance(value, _compat.optimizers.OPTIMIZERS) else value
+            )
 
         with _compat.scope_of(self.distribute_strategy):
             # A custom `compile` may take several optimizers, under any names.

@@ -104,5 +104,10 @@ class Accumulator:
         return tf.IndexedSlices(tf.gather(total, rows), rows, tf.shape(total, tf.int64))
 
     def reset(self, places: Iterable[int]) -> None:
-        for variable in (self.pending, self.touched, self.sums, *(self.gradients[p] for p in places)):
+        for variable in (
+            self.pending,
+            self.touched,
+            self.sums,
+            *(self.gradients[p] for p in places),
+        ):
             variable.assign(tf.zeros(variable.shape, variable.dtype), read_value=False)

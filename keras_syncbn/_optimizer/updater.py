@@ -57,7 +57,9 @@ class Updater:
         """Takes over the gradients that Keras's own accumulation held."""
         if pending and (accumulator := self._accumulator):
             for (total, _), place in zip(held, accumulator.places(v for _, v in held)):
-                accumulator.gradients[place].assign(tf.cast(total, accumulator.gradients[place].dtype))
+                accumulator.gradients[place].assign(
+                    tf.cast(total, accumulator.gradients[place].dtype)
+                )
             accumulator.touched.assign(tf.ones_like(accumulator.touched))
             accumulator.pending.assign(pending)
 
@@ -98,7 +100,9 @@ class Updater:
         sums, origin, checks = None, None, []
         if pseudo_gradients:
             moments, checks = table.read(pseudo_gradients)
-            origin = tf.convert_to_tensor(accumulator.origin) if accumulator else table.moving_means()
+            origin = (
+                tf.convert_to_tensor(accumulator.origin) if accumulator else table.moving_means()
+            )
             sums = moments.to_sums(origin)
 
         with tf.control_dependencies(checks):

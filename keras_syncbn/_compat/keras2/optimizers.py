@@ -29,7 +29,9 @@ class _Hooks(Mixin):
     def _notes(self) -> dict[int, bool]:
         return vars(self).setdefault("_syncbn_notes", {})
 
-    def _aggregate(self, grads_and_vars: Iterable[tuple[Any, Any]], base: Callable[..., Any]) -> Any:
+    def _aggregate(
+        self, grads_and_vars: Iterable[tuple[Any, Any]], base: Callable[..., Any]
+    ) -> Any:
         if self._syncbn.in_base_step():
             return base(grads_and_vars)
         pairs = list(grads_and_vars)
