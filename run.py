@@ -1,4 +1,4 @@
-"""Runs the demo or the tests in `.venv`, which it sets up first. Further arguments are passed on."""
+"""Runs the demo or the tests in `.venv`, which it sets up first. More arguments are passed on."""
 
 import argparse
 import os

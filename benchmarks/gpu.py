@@ -60,9 +60,8 @@ def report(dtype, works):
     floor = times["memory floor"] = 4 * times.pop("copy")
     for name, values in times.items():
         low, middle, high = np.percentile(values / floor, (25, 50, 75))
-        print(
-            f"| {dtype} | {name} | {np.median(values):.3f} ms | {middle:.2f} ({low:.2f} to {high:.2f}) |"
-        )
+        ratio = f"{middle:.2f} ({low:.2f} to {high:.2f})"
+        print(f"| {dtype} | {name} | {np.median(values):.3f} ms | {ratio} times the floor |")
 
 
 def through_tensorflow():
@@ -159,9 +158,8 @@ def replay(directory):
         }
         for (name, wanted), got in zip(expected.items(), step()):
             got = np.asarray((got[0, :, :4] if got.ndim == 3 else got[:4]).astype("float64"))
-            print(
-                f"{dtype} {name}: relative error {np.abs(got - wanted).max() / np.abs(wanted).max():.1e}"
-            )
+            error = np.abs(got - wanted).max() / np.abs(wanted).max()
+            print(f"{dtype} {name}: relative error {error:.1e}")
         copy = jax.jit(jnp.negative)
         starts = {"ours": step, "copy": lambda f=copy, x=x: f(x)}
         report(dtype, {name: (start, jax.block_until_ready) for name, start in starts.items()})

@@ -92,7 +92,7 @@ def one_layer():
 
 def changing_sizes():
     """Every step has a size that no step had before."""
-    timing.header("new size each step", "stock ms", "ours ms", "stock / ours", "growth MB")
+    timing.header("new size each step", "stock / ours, total", "median", "growth MB")
     for name, spec, shapes in (
         (
             "height and width",
@@ -117,12 +117,7 @@ def changing_sizes():
             for key, step in steps.items():
                 times[key].append(timing.seconds(lambda step=step, x=x: step(x, x)))
             peaks.append(timing.peak_megabytes())
-        # Means, so that every compilation counts.
-        stock, ours = (np.mean(values) * 1e3 for values in times.values())
-        timing.row(
-            name,
-            f"{stock:.2f}",
-            f"{ours:.2f}",
-            f"{stock / ours:.2f}",
-            f"{peaks[-1] - peaks[200]:.0f}",
-        )
+        # The total counts every compilation. The growth is over the second half.
+        stock, ours = map(np.array, times.values())
+        total, growth = stock.sum() / ours.sum(), peaks[-1] - peaks[200]
+        timing.row(name, f"{total:.2f}", timing.spread(stock / ours), f"{growth:.0f}")

@@ -115,7 +115,7 @@ def statistics_update():
 
 
 def probe(network, kind, replicas=1, **options):
-    """In a process of its own: the first step's seconds, a later step's, and the memory they add."""
+    """In a process of its own: the time of the first step and of later ones, and their memory."""
     if network == "resnet50":
         step = resnet50_step(kind, **options)[1]
     else:

@@ -10,7 +10,7 @@ import tensorflow as tf
 class Moments(NamedTuple):
     """Three float64 tensors of one shape. Where the count is zero, so is the rest."""
 
-    count: tf.Tensor  # type: ignore[assignment]  # hides tuple.count
+    count: tf.Tensor
     mean: tf.Tensor
     squares: tf.Tensor  # the sum of squared deviations from the mean
 

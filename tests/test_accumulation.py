@@ -142,7 +142,7 @@ def test_variables_that_miss_some_micro_batches(mode):
     h.assert_statistics(first, reference.moments(data))
     h.assert_statistics(second, reference.moments(data[2:]))
     h.assert_statistics(unused, (0.0, 1.0), 0)
-    # Each micro-batch of a head gives its beta a gradient of 8, and each update halves what it sees.
+    # A head's micro-batch gives its beta a gradient of 8, and an update halves what it sees.
     actual = [(layer.gamma.numpy()[0], layer.beta.numpy()[0]) for layer in model.layers]
     h.assert_close(actual, [(0.25, -10), (0.5, -4), (1, 0)])
 

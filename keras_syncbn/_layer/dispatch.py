@@ -1,8 +1,8 @@
 """The one place that chooses how a kernel runs.
 
 XLA is several times faster than TensorFlow's own ops here, but compiles once per shape and never
-forgets one. So a shape is compiled only if it is likely to come again. TensorFlow's fused op is
-never used: on the CPU it adds row by row, and its variance is off by 1e-4 on long batches.
+forgets one. So a shape is compiled only if it is likely to come again. TensorFlow's fused op never
+takes the moments: on the CPU it adds row by row, and its variance is off by 1e-4 on long batches.
 """
 
 import functools
@@ -70,10 +70,10 @@ def _inline(kernel: Kernel, *arguments: Any) -> Any:
     return kernel(*arguments)
 
 
-_OPS = sweeps.Engine(_inline, sweeps.blocked_total)
-_ONE_KERNEL = sweeps.Engine(_inline, sweeps.total)
-_FENCED = sweeps.Engine(_behind_barrier, sweeps.total)
-_MANY_KERNELS = sweeps.Engine(compiled, sweeps.total)
+_OPS = sweeps.Engine(_inline, sweeps.blocked_total, sweeps.one_pass_affine)
+_ONE_KERNEL = sweeps.Engine(_inline, sweeps.total, sweeps.affine)
+_FENCED = sweeps.Engine(_behind_barrier, sweeps.total, sweeps.affine)
+_MANY_KERNELS = sweeps.Engine(compiled, sweeps.total, sweeps.affine)
 
 
 def _plain(sweep: Kernel, *arguments: Any) -> Any:

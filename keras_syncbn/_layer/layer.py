@@ -44,7 +44,8 @@ class BatchNormReplica(keras.layers.BatchNormalization):
     Example:
         >>> from keras_syncbn import wrap_optimizer
         >>> model = keras.Sequential([keras.Input((1,)), BatchNormReplica(momentum=0.0)])
-        >>> model.compile(wrap_optimizer(keras.optimizers.SGD)(gradient_accumulation_steps=2), "mse")
+        >>> SGD = wrap_optimizer(keras.optimizers.SGD)
+        >>> model.compile(SGD(gradient_accumulation_steps=2), "mse")
         >>> x = np.array([[1.0], [2.0], [3.0], [6.0]])
         >>> _ = model.fit(x, x, batch_size=2, verbose=0)
         >>> model.layers[0].moving_mean.numpy().tolist()

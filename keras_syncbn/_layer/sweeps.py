@@ -22,6 +22,7 @@ class Engine(NamedTuple):
 
     reduce: Callable[..., Any]  # called with a reduction and its arguments
     total: Callable[[tf.Tensor], tf.Tensor]  # a per-channel sum that is good to rounding
+    affine: Callable[..., tf.Tensor]
 
 
 def total(values: tf.Tensor) -> tf.Tensor:
@@ -39,9 +40,9 @@ def blocked_total(values: tf.Tensor) -> tf.Tensor:
     batches, rows, channels, *columns = values.shape
     if columns:
         return total(tf.cast(tf.reduce_sum(values, 3, keepdims=True), tf.float64))
-    if rows is not None and rows <= 16 * _BLOCK:
+    if rows is not None and rows <= _BLOCK:
         return total(values)
-    if batches != 1:
+    if batches != 1 or (rows is not None and rows * channels <= _BLOCK**2):
         return total(tf.cast(values, tf.float64))
     # Slices of the first axis are not copied.
     flat = tf.reshape(values, [-1, channels])
@@ -64,10 +65,36 @@ def moment_sums(engine: Engine, x: tf.Tensor, mask: tf.Tensor | None) -> tuple[t
     return origin, count, first, second
 
 
-def outputs(
-    _: Engine, x: tf.Tensor, center: tf.Tensor, scale: tf.Tensor, offset: tf.Tensor
+def affine(x: tf.Tensor, center: tf.Tensor, scale: tf.Tensor, offset: tf.Tensor) -> tf.Tensor:
+    return deviations(x, center, None) * scale + offset
+
+
+def one_pass_affine(
+    x: tf.Tensor, center: tf.Tensor, scale: tf.Tensor, offset: tf.Tensor
 ) -> tf.Tensor:
-    return tf.cast(deviations(x, center, None) * scale + offset, x.dtype)
+    """`affine` for TensorFlow's own CPU kernels, where it takes three passes.
+
+    The fused op in inference mode takes one, and with a variance of 1 it only scales.
+    """
+    if x.shape.rank == 4 or x.shape[0] != 1 or center.dtype != tf.float32:
+        return affine(x, center, scale, offset)
+    mean, scale, offset = (tf.reshape(part, [-1]) for part in (center, scale, offset))
+    half = tf.fill(mean.shape, 0.5)
+    return tf.raw_ops.FusedBatchNormV3(
+        x=tf.cast(x, tf.float32)[None],
+        scale=scale,
+        offset=offset,
+        mean=mean,
+        variance=half,
+        epsilon=0.5,
+        is_training=False,
+    )[0][0]
+
+
+def outputs(
+    engine: Engine, x: tf.Tensor, center: tf.Tensor, scale: tf.Tensor, offset: tf.Tensor
+) -> tf.Tensor:
+    return tf.cast(engine.affine(x, center, scale, offset), x.dtype)
 
 
 def gradient_sums(
@@ -80,7 +107,7 @@ def gradient_sums(
 
 
 def input_gradient(
-    _: Engine,
+    engine: Engine,
     x: tf.Tensor,
     dy: tf.Tensor,
     center: tf.Tensor,
@@ -89,8 +116,8 @@ def input_gradient(
     intercept: tf.Tensor,
     mask: tf.Tensor | None,
 ) -> tf.Tensor:
-    centered, upstream = live_values(x, dy, center, mask)
-    through_moments = only(mask, centered * slope + intercept)
+    _, upstream = live_values(x, dy, center, mask)
+    through_moments = only(mask, engine.affine(x, center, slope, intercept))
     return tf.cast(upstream * scale + through_moments, x.dtype)
 
 

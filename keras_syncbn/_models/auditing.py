@@ -117,7 +117,8 @@ def audit(
         as a table, and has `plot()`.
 
     Example:
-        >>> model = keras.Sequential([keras.Input((1,)), keras.layers.BatchNormalization(epsilon=0)])
+        >>> stock = keras.layers.BatchNormalization(epsilon=0)
+        >>> model = keras.Sequential([keras.Input((1,)), stock])
         >>> worst = audit(model, np.array([[4.0], [8.0]]), verbose=0)[0]
         >>> worst.mean_error, worst.variance_ratio
         (3.0, 0.25)

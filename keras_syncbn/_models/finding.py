@@ -19,7 +19,7 @@ def check_model(caller: str, model: Any) -> None:
     if not isinstance(model, keras.Model):
         raise TypeError(
             f"`{caller}` takes a `{keras.__name__}.Model`. Received: {model!r}. Put a single "
-            "layer into a `Sequential`. For `tf_keras`, set TF_USE_LEGACY_KERAS=1 before any import."
+            "layer into a `Sequential`. For `tf_keras`, first set TF_USE_LEGACY_KERAS=1."
         )
 
 

@@ -83,7 +83,7 @@ class _Wrapped(_compat.Mixin):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         kwargs.setdefault("bn_momentum", self._syncbn_momentum)
         options = _pop_options(kwargs)
-        vars(self)["_syncbn"] = Updater(self)
+        self.__dict__["_syncbn"] = Updater(self)
         super().__init__(*args, **kwargs)
         _share_with_inner(self)
         self._syncbn.configure(**options)
@@ -148,7 +148,7 @@ def _wrap_instance(optimizer: Any, **options: Any) -> Any:
         updater = Updater(optimizer)
         steps = vars(optimizer).pop("gradient_accumulation_steps", None)
         vars(optimizer)["_syncbn"] = updater
-        object.__setattr__(optimizer, "__class__", _wrap_class(type(optimizer), None))
+        object.__setattr__(optimizer, "__class__", _wrap_class(optimizer.__class__, None))
         updater.configure(gradient_accumulation_steps=steps or None)
         updater.build(variables)
         updater.resume(pending, held)

@@ -69,7 +69,7 @@ class Table:
         return _join([mean for mean, _, _ in self._variables])
 
     def read(self, given: dict[Owner, PseudoGradients]) -> tuple[Moments, list[tf.Operation]]:
-        """The moments in these pseudo-gradients, and the checks that must pass before any change."""
+        """The moments in these pseudo-gradients, and checks that must precede any change."""
         if not tf.executing_eagerly() and any(
             _CLIPPING.search(gradients.carrier.op.name) for gradients in given.values()
         ):

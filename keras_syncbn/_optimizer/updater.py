@@ -97,7 +97,8 @@ class Updater:
             )
 
         table = accumulator.table if accumulator else statistics.Table(list(pseudo_gradients))
-        sums, origin, checks = None, None, []
+        checks: list[tf.Operation] = []
+        sums = origin = None
         if pseudo_gradients:
             moments, checks = table.read(pseudo_gradients)
             origin = (
@@ -179,9 +180,8 @@ class Updater:
         shares.append(tf.convert_to_tensor(held.sums) if held.table.layers else None)
         if equal:
             replicas = _collectives.replica_count()
-            *totals, sums = (None if share is None else share * replicas for share in shares)
-        else:
-            *totals, sums = _collectives.sum_all(shares)
+            shares = [None if share is None else share * replicas for share in shares]
+        *totals, sums = shares if equal else _collectives.sum_all(shares)
         if self.options.accumulation_reduction == "mean":
             pending = tf.convert_to_tensor(held.pending)
             totals = [total / tf.cast(pending, total.dtype) for total in totals]

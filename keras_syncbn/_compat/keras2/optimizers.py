@@ -27,7 +27,7 @@ class _Hooks(Mixin):
     _syncbn: Interceptor
 
     def _notes(self) -> dict[int, bool]:
-        return vars(self).setdefault("_syncbn_notes", {})
+        return self.__dict__.setdefault("_syncbn_notes", {})
 
     def _aggregate(
         self, grads_and_vars: Iterable[tuple[Any, Any]], base: Callable[..., Any]
@@ -199,9 +199,8 @@ def take_over(optimizer: Any) -> tuple[list[Any], int, Pairs]:
     Keras 2 keeps no list of its variables and does not accumulate, so there is nothing to return.
     """
     if getattr(optimizer, "_built", False) and not int(optimizer.iterations.numpy()):
-        # A refused first step has made slots for the statistics, which no file could be loaded into.
-        del optimizer._variables[1:]
-        optimizer._variables = list(optimizer._variables)
+        # A refused first step has made slots for the statistics, which would spoil saved files.
+        optimizer._variables = [optimizer.iterations]
         optimizer._built = False
     return [], 0, []
 

@@ -18,6 +18,7 @@ _AVERAGES = "_model_variables_moving_average"
 
 class _Hooks(Mixin):
     _syncbn: Interceptor
+    built: bool
 
     def build(self, *args: Any, **kwargs: Any) -> None:
         (variables,) = map(list, (*args, *kwargs.values()))  # its name differs by class
@@ -111,11 +112,11 @@ class _PaddedAverages(_Hooks):
 
     @_model_variables_moving_average.setter
     def _model_variables_moving_average(self, averages: list[Any]) -> None:
-        vars(self)[_AVERAGES] = averages
+        self.__dict__[_AVERAGES] = averages
 
 
 def _build_once(optimizer: Any, variables: list[Any]) -> None:
-    """Outside the graph and for all replicas: some optimizers assign to their slots as they build."""
+    """Outside the graph, for all replicas: some optimizers assign their slots as they build."""
 
     def build(_: tf.distribute.Strategy) -> None:
         with tf.init_scope(), keras.name_scope(optimizer.name):
