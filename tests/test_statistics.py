@@ -204,6 +204,18 @@ def test_each_value_of_repeated_calls_counts_once(loss, replicas, mode):
     h.assert_statistics(layer, reference.moments(data))
 
 
+@h.keras_3_only
+def test_rows_that_xla_selects_at_run_time():
+    layer, optimizer = h.setup(0, (None, 3))
+    (x,) = h.pieces([(8, 3)])
+
+    def loss(x):
+        return tf.reduce_sum(tf.sin(layer(tf.boolean_mask(x, x[:, 0] > 1), training=True)))
+
+    h.trainer(0, layer, optimizer, "xla", loss)([x])
+    h.assert_statistics(layer, reference.moments([x[x[:, 0] > 1]]))
+
+
 def test_gradients_that_are_applied_late_are_still_right():
     layer, optimizer = h.setup(0, (None, 3))
     data, pending = h.pieces([(4, 3)] * 2), []

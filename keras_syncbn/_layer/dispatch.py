@@ -41,7 +41,7 @@ def choose(inputs: tf.Tensor, axis: int) -> Plan:
     on_gpu = bool(tf.config.get_visible_devices("GPU"))
     size = inputs.shape.num_elements()
     if _compat.in_xla():
-        return Plan(_fused if on_gpu or size is None else _fenced, compiled)
+        return Plan(_unsampled if size is None else _fused if on_gpu else _fenced, compiled)
     fast, smallest = (_fused, 1) if on_gpu else (_split, _SMALL)
     if size is not None:
         if size < smallest:
@@ -95,6 +95,11 @@ def _split(sweep: Kernel, *arguments: Any) -> Any:
 def _fenced(sweep: Kernel, *arguments: Any) -> Any:
     """`_split` within a step that XLA compiles whole."""
     return _as_ops(sweep, _FENCED, *arguments)
+
+
+def _unsampled(sweep: Kernel, *arguments: Any) -> Any:
+    """XLA needs constant strides, and an unknown size may depend on the data."""
+    return _as_ops(sweep, _ONE_KERNEL._replace(samples=False), *arguments)
 
 
 def _by_batch(fast: Kernel, least: int, batch: tf.Tensor, sweep: Kernel, *arguments: Any) -> Any:

@@ -23,6 +23,7 @@ class Engine(NamedTuple):
     reduce: Callable[..., Any]  # called with a reduction and its arguments
     total: Callable[[tf.Tensor], tf.Tensor]  # a per-channel sum that is good to rounding
     affine: Callable[..., tf.Tensor]
+    samples: bool = True  # whether a sample's mean serves as the origin, which saves a pass
 
 
 def total(values: tf.Tensor) -> tf.Tensor:
@@ -55,7 +56,7 @@ def blocked_total(values: tf.Tensor) -> tf.Tensor:
 def moment_sums(engine: Engine, x: tf.Tensor, mask: tf.Tensor | None) -> tuple[tf.Tensor, ...]:
     """The arguments of `Moments.from_sums`, about an origin so near the mean that none cancels."""
     if mask is None:
-        origin = engine.reduce(_sample_mean, x)
+        origin = engine.reduce(_sample_mean if engine.samples else _mean, x)
         shape = tf.shape(x, tf.int64)
         count = math.prod(shape[axis] for axis in _pooled_axes(x))
     else:
@@ -156,7 +157,11 @@ def _sample_mean(x: tf.Tensor) -> tf.Tensor:
     sample = x[:, spaced(1, 13), :, spaced(3, 127)] if x.shape.rank == 4 else x[:, spaced(1, 509)]
     axes = _pooled_axes(x)
     sample.set_shape([None if axis in axes else size for axis, size in enumerate(x.shape)])
-    return tf.reduce_mean(tf.cast(sample, work_dtype(x.dtype)), axes, keepdims=True)
+    return _mean(sample)
+
+
+def _mean(x: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_mean(tf.cast(x, work_dtype(x.dtype)), _pooled_axes(x), keepdims=True)
 
 
 def _masked_mean(x: tf.Tensor, mask: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
