@@ -46,7 +46,7 @@ def torch_work(dtype):
 
 def report(dtype, works):
     """`works` maps names to (start, wait). "copy" makes two passes, and the floor is eight."""
-    if importlib.util.find_spec("torch"):
+    if importlib.util.find_spec("torch") and importlib.import_module("torch").cuda.is_available():
         works["PyTorch"] = torch_work(dtype)
     times = {name: [] for name in works}
     for _ in range(12):

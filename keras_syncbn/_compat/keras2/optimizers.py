@@ -126,8 +126,10 @@ class _LegacyHooks(_Hooks):
         kwargs.update({"name": name} if name else {})
         skipped = not experimental_aggregate_gradients
         result = self._intercept(list(grads_and_vars), skipped, lambda pairs: base(pairs, **kwargs))
-        # The legacy loss scaler branches between this and an op, which a graph turns into True.
-        return result if tf.executing_eagerly() else tf.constant(True)
+        if tf.executing_eagerly():
+            return result
+        # The legacy loss scaler branches between this and one op, which a graph turns into True.
+        return tf.distribute.get_replica_context().merge_call(lambda _: tf.constant(True))
 
 
 class _ScalerHooks(Mixin):
