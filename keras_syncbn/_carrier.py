@@ -63,16 +63,18 @@ def is_statistic(variable: object) -> bool:
     return _compat.owner_of(variable) is not None
 
 
-def encode(moments: Moments, moving_mean: tf.Tensor) -> PseudoGradients:
+def encode(moments: Moments, moving_mean: tf.Tensor) -> tf.Tensor:
+    """One call's pseudo-gradients, as the rows of one tensor."""
     dtype = moving_mean.dtype
     origin = truncate(tf.cast(moving_mean, tf.float64), _LEADING_BITS)
     count = representable(moments.count, dtype)
     offset = moments.mean - origin
-    first, second = count * offset, count * tf.square(offset)
+    first = count * offset
+    second = first * offset
     first_lead, second_lead = truncate(first, _LEADING_BITS), truncate(second, _LEADING_BITS)
-    marker = tf.fill(tf.shape(count), tf.constant(_MARKER, tf.float64))
-    rows = tf.stack([marker, count, origin, first - first_lead, second_lead, second - second_lead])
-    return PseudoGradients(*(tf.cast(part, dtype) for part in (first_lead, moments.squares, rows)))
+    marker = tf.constant(_MARKER, tf.float64, moving_mean.shape)
+    carrier = marker, count, origin, first - first_lead, second_lead, second - second_lead
+    return tf.cast(tf.stack([*carrier, first_lead, moments.squares]), dtype)
 
 
 def decode(gradients: PseudoGradients) -> tuple[Moments, tf.Tensor]:
@@ -93,8 +95,8 @@ def decode(gradients: PseudoGradients) -> tuple[Moments, tf.Tensor]:
     return means._replace(squares=squares + spread), intact
 
 
-def emit(inputs: tf.Tensor, layer: Owner, gradients: PseudoGradients) -> tf.Tensor:
-    """The identity on `inputs`, whose backward pass gives `gradients` to the layer's statistics.
+def emit(inputs: tf.Tensor, layer: Owner, encoded: tf.Tensor) -> tf.Tensor:
+    """The identity on `inputs`, whose backward pass gives `encoded` to the layer's statistics.
 
     It sits on the input because a loss that is only a gradient penalty never meets the output.
     """
@@ -103,7 +105,7 @@ def emit(inputs: tf.Tensor, layer: Owner, gradients: PseudoGradients) -> tf.Tens
     def identity(x: tf.Tensor, *_statistics: tf.Tensor) -> tuple[tf.Tensor, Any]:
         def backward(upstream: tf.Tensor) -> tuple[tf.Tensor, ...]:
             _compat.layers.check_consumer(layer)
-            return upstream, *gradients
+            return upstream, encoded[ROWS], encoded[ROWS + 1], encoded[:ROWS]
 
         return x, backward
 

@@ -31,7 +31,7 @@ def flatten(results, axis=-1):
     return reference.rows(y, axis), reference.rows(dx, axis), *rest
 
 
-@pytest.mark.parametrize("engine", ["_plain", "_split", "_fused"])
+@pytest.mark.parametrize("engine", ["_OPS", "_XLA_CPU", "_XLA_GPU"])
 @pytest.mark.parametrize(
     ("axis", "policy", "masked", "tolerance"),
     [
@@ -44,12 +44,11 @@ def flatten(results, axis=-1):
 )
 @pytest.mark.numerics
 def test_every_engine_matches_the_reference(monkeypatch, engine, axis, policy, masked, tolerance):
-    arithmetic = dispatch._as_ops if engine == "_plain" else dispatch.compiled
-    plan = dispatch.Plan(getattr(dispatch, engine), arithmetic)
-    monkeypatch.setattr(dispatch, "choose", lambda *_: plan)
-    shape, dtype = (5, 3, 4, 3), policy.removeprefix("mixed_")
+    run = dispatch._Run(getattr(dispatch, engine), jit=engine != "_OPS")
+    monkeypatch.setattr(dispatch, "choose", lambda *_: run)
+    shape, dtype = (11, 3, 4, 3), policy.removeprefix("mixed_")
     x, dy = h.pieces([shape] * 2, dtype, mean=-2.0)
-    mask = np.arange(60).reshape(np.delete(shape, axis)) % 3 > 0 if masked else None
+    mask = np.arange(132).reshape(np.delete(shape, axis)) % 3 > 0 if masked else None
     actual = differentiate(make(shape, axis=axis, dtype=policy), *map(tf.constant, (x, dy)), mask)
     assert actual[0].dtype == actual[1].dtype == dtype
     weights = mask.ravel() if masked else None

@@ -89,6 +89,15 @@ def test_long_batches_keep_their_precision(shape, axis, dynamic):
         h.assert_statistics(layer, reference.moments([x], axis))
 
 
+@pytest.mark.numerics
+def test_a_bright_line_does_not_mislead_the_sample():
+    layer, optimizer = h.setup(0, (1, 999, 999, 3))
+    (x,) = h.pieces([(1, 999, 999, 3)], mean=10.0)
+    x[:, :, 499] += 1e4
+    h.trainer(0, layer, optimizer)([x])
+    h.assert_statistics(layer, reference.moments([x]))
+
+
 @pytest.mark.parametrize("steps", [1, 2])
 @pytest.mark.numerics
 def test_a_large_mean_costs_no_precision(steps):

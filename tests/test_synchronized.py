@@ -60,6 +60,15 @@ def test_uneven_and_empty_replicas(policy, axis, mode, mean, tolerance):
     h.assert_statistics(layer, reference.moments(data, axis))
 
 
+@pytest.mark.parametrize("axis", [-1, 1])
+def test_replicas_that_differ_in_whether_they_compile(axis):
+    shapes = [(n, 700, 3) if axis == -1 else (n, 3, 700) for n in (11, 1)]
+    data, upstream = h.pieces(shapes, mean=1e4), h.pieces(shapes, mean=-2, seed=1)
+    results, layer = run(data, upstream, axis=axis)
+    assert_joined(results, data, upstream, axis=axis)
+    h.assert_statistics(layer, reference.moments(data, axis))
+
+
 def test_without_synchronization_the_bound_is_missed():
     data, upstream = h.pieces(SHAPES[2:]), h.pieces(SHAPES[2:], seed=1)
     with pytest.raises(AssertionError, match="Not equal"):

@@ -11,10 +11,10 @@ from keras_syncbn._compat.common import (
     components,
     in_vectorized_map,
     in_xla,
-    optimization_barrier,
     owner_of,
     scope_of,
     strategy_of,
+    sum_both,
 )
 from keras_syncbn._compat.interception import BaseStep, Pairs, already_summed
 from keras_syncbn._compat.selection import KERAS_3, keras
@@ -36,9 +36,9 @@ __all__ = [
     "keras",
     "layers",
     "models",
-    "optimization_barrier",
     "optimizers",
     "owner_of",
     "scope_of",
     "strategy_of",
+    "sum_both",
 ]

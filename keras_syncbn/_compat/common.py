@@ -1,6 +1,7 @@
 """What both Keras generations share, and TensorFlow's internals."""
 
 import contextlib
+import functools
 import importlib
 import inspect
 from collections.abc import Iterator
@@ -8,7 +9,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
-from tensorflow.compiler.tf2xla.ops import gen_xla_ops
+from tensorflow.compiler.tf2xla.python import xla
 
 from keras_syncbn._compat.selection import keras
 
@@ -73,10 +74,17 @@ def in_xla() -> bool:
     return tf.__internal__.get_enclosing_xla_context() is not None
 
 
-def optimization_barrier(tensors: list[tf.Tensor]) -> list[tf.Tensor]:
-    """Keeps XLA from sharing what is computed from these tensors with other users of them."""
-    results = gen_xla_ops.xla_optimization_barrier(tensors)
-    return [tf.ensure_shape(result, tensor.shape) for result, tensor in zip(results, tensors)]
+def sum_both(first: tf.Tensor, second: tf.Tensor, axis: int) -> list[tf.Tensor]:
+    """Two sums as one reduction. It runs only within XLA."""
+    zeros = [tf.zeros((), first.dtype)] * 2
+    return xla.variadic_reduce([first, second], zeros, [axis], _pair_adder(first.dtype))
+
+
+@functools.cache
+def _pair_adder(dtype: tf.DType) -> Any:
+    with tf.init_scope():
+        add = tf.function(lambda a, b, c, d: (a + c, b + d), autograph=False)
+        return add.get_concrete_function(*[tf.TensorSpec((), dtype)] * 4)
 
 
 def stack() -> Iterator[FrameType]:

@@ -5,126 +5,90 @@ forgets one. So a shape is compiled only if it is likely to come again. TensorFl
 takes the moments: on the CPU it adds row by row, and its variance is off by 1e-4 on long batches.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import tensorflow as tf
 
 from keras_syncbn import _compat
-from keras_syncbn._layer import sweeps
+from keras_syncbn._layer import totals
+from keras_syncbn._layer.sweeps import Engine
 
 Kernel = Callable[..., Any]
+# Takes a kernel and its arguments after the engine. Those that are not tensors are constants.
+Runner = Callable[..., Any]
 
-# Under this many values a CPU gains less than the calls cost.
-_SMALL = 1 << 15
+# Under this many values a CPU gains less than the launches cost.
+_SMALL = 1 << 14
 # Batch sizes that people choose divide this: eight in each doubling.
 _ROUND_BATCHES = 3 * 125 << 40
-# So do the rows of batches of 7 x 7, 56 x 56 or 224 x 224 images.
+# Beyond this many, rows tend to be points or tokens, whose number varies. Only powers of 2 count.
+_MANY = 1024
+# The rows of round batches of 7 x 7, 56 x 56 or 224 x 224 images divide this.
 _ROUND_ROWS = 49 * _ROUND_BATCHES
 
 
-def compiled(kernel: Kernel, *arguments: Any) -> Any:
-    """Runs a kernel under XLA. Arguments that are not tensors are constants of it."""
-    # Within XLA, a nested compiled function would silently read a dynamic slice past its end.
-    return _call(kernel, arguments, jit=not _compat.in_xla())
+_OPS = Engine(xla=False)
+_XLA_CPU = Engine(xla=True, both_totals=totals.in_streams)
+_XLA_GPU = Engine(xla=True)
+# XLA needs constant strides, and within its step an unknown size may depend on the data.
+_XLA_UNKNOWN = Engine(xla=True, samples=False)
 
 
-class Plan(NamedTuple):
-    """How to run a call's kernels. Each field takes a kernel and its arguments."""
-
-    sweep: Kernel
-    arithmetic: Kernel
-
-
-def choose(inputs: tf.Tensor, axis: int) -> Plan:
+def choose(inputs: tf.Tensor, axis: int) -> Runner:
     on_gpu = bool(tf.config.get_visible_devices("GPU"))
+    engine, smallest = (_XLA_GPU, 1) if on_gpu else (_XLA_CPU, _SMALL)
     size = inputs.shape.num_elements()
     if _compat.in_xla():
-        return Plan(_unsampled if size is None else _fused if on_gpu else _fenced, compiled)
-    fast, smallest = (_fused, 1) if on_gpu else (_split, _SMALL)
+        # A nested compiled function would silently read a dynamic slice past its end.
+        return _Run(_XLA_UNKNOWN if size is None else engine, jit=False)
+    fast = _Run(engine, jit=True)
     if size is not None:
         if size < smallest:
-            return Plan(_plain, _as_ops)
+            return _PLAIN
         # Eager shapes all look fixed, though each call may bring another.
         recurs = not tf.executing_eagerly() or _ROUND_ROWS % (size // inputs.shape[axis]) == 0
-        return Plan(fast if recurs else _plain, compiled)
+        return fast if recurs else _PLAIN
     example = inputs.shape[1:].num_elements()
     if example is None:
-        return Plan(_plain, compiled)
-    batch = tf.shape(inputs, tf.int64)[0]
+        return _PLAIN
     least = -(-smallest // max(example, 1))
-    return Plan(functools.partial(_by_batch, fast, least, batch), compiled)
+    return functools.partial(_call, _by_batch, False, fast, least, tf.shape(inputs, tf.int64)[0])
 
 
-def _as_ops(kernel: Kernel, *arguments: Any) -> Any:
-    return _call(kernel, arguments)
+@dataclasses.dataclass(frozen=True)
+class _Run:
+    engine: Engine
+    jit: bool
+
+    def __call__(self, kernel: Kernel, *arguments: Any) -> Any:
+        return _call(kernel, self.jit, self.engine, *arguments)
 
 
-def _behind_barrier(kernel: Kernel, *arguments: Any) -> Any:
-    fenced = iter(_compat.optimization_barrier(list(filter(tf.is_tensor, arguments))))
-    return kernel(*(next(fenced) if tf.is_tensor(a) else a for a in arguments))
+_PLAIN = _Run(_OPS, jit=False)
 
 
-def _inline(kernel: Kernel, *arguments: Any) -> Any:
-    return kernel(*arguments)
+def _by_batch(fast: Runner, least: int, batch: tf.Tensor, kernel: Kernel, *arguments: Any) -> Any:
+    multiple = tf.where(batch > _MANY, tf.constant(1 << 40, tf.int64), _ROUND_BATCHES)
+    recurs = tf.equal(multiple % tf.maximum(batch, 1), 0) & (batch >= least)
+    return tf.cond(recurs, lambda: fast(kernel, *arguments), lambda: _PLAIN(kernel, *arguments))
 
 
-_OPS = sweeps.Engine(_inline, sweeps.blocked_total, sweeps.one_pass_affine)
-_ONE_KERNEL = sweeps.Engine(_inline, sweeps.total, sweeps.affine)
-_FENCED = sweeps.Engine(_behind_barrier, sweeps.total, sweeps.affine)
-_MANY_KERNELS = sweeps.Engine(compiled, sweeps.total, sweeps.affine)
+def _call(kernel: Kernel, jit: bool, *arguments: Any) -> Any:
+    tensors = list(filter(tf.is_tensor, arguments))
+    relax = tf.executing_eagerly() and not jit
+    signature = tuple(_spec(a, tensors[0], relax) if tf.is_tensor(a) else a for a in arguments)
+    return _trace(kernel, jit, signature)(*tensors)
 
 
-def _plain(sweep: Kernel, *arguments: Any) -> Any:
-    return _call(sweep, (_OPS, *arguments))
-
-
-def _fused(sweep: Kernel, *arguments: Any) -> Any:
-    """A GPU takes all the sums of a sweep in one read."""
-    return compiled(sweep, _ONE_KERNEL, *arguments)
-
-
-def _split(sweep: Kernel, *arguments: Any) -> Any:
-    """On a CPU, XLA writes out whatever two sums share, so each is faster on its own."""
-    if sweep in (sweeps.outputs, sweeps.input_gradient):
-        return _fused(sweep, *arguments)
-    return _call(sweep, (_MANY_KERNELS, *arguments))
-
-
-def _fenced(sweep: Kernel, *arguments: Any) -> Any:
-    """`_split` within a step that XLA compiles whole."""
-    return _as_ops(sweep, _FENCED, *arguments)
-
-
-def _unsampled(sweep: Kernel, *arguments: Any) -> Any:
-    """XLA needs constant strides, and an unknown size may depend on the data."""
-    return _as_ops(sweep, _ONE_KERNEL._replace(samples=False), *arguments)
-
-
-def _by_batch(fast: Kernel, least: int, batch: tf.Tensor, sweep: Kernel, *arguments: Any) -> Any:
-    return _call(_branch, (fast, least, batch, sweep, *arguments))
-
-
-def _branch(fast: Kernel, least: int, batch: tf.Tensor, sweep: Kernel, *arguments: Any) -> Any:
-    recurs = tf.equal(_ROUND_BATCHES % tf.maximum(batch, 1), 0) & (batch >= least)
-    return tf.cond(recurs, lambda: fast(sweep, *arguments), lambda: _plain(sweep, *arguments))
-
-
-def _call(kernel: Kernel, arguments: tuple[Any, ...], jit: bool = False) -> Any:
-    relax = tf.executing_eagerly() and kernel.__module__ == sweeps.__name__
-    function = _trace(kernel, jit, tuple(_describe(argument, relax) for argument in arguments))
-    return function(*filter(tf.is_tensor, arguments))
-
-
-def _describe(argument: Any, relax: bool) -> Any:
-    if not tf.is_tensor(argument):
-        return argument
-    shape = argument.shape.as_list()
-    if relax and shape[1] != 1:
+def _spec(tensor: tf.Tensor, x: tf.Tensor, relax: bool) -> tf.TensorSpec:
+    shape = tensor.shape.as_list()
+    if relax and len(shape) == x.shape.rank:
         # One trace serves eager calls with any number of rows and columns.
         shape[1::2] = [None] * len(shape[1::2])
-    return tf.TensorSpec(shape, argument.dtype)
+    return tf.TensorSpec(shape, tensor.dtype)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -10,8 +10,8 @@ import tensorflow as tf
 
 from keras_syncbn import _collectives, _compat
 from keras_syncbn._compat import keras
-from keras_syncbn._layer import training as kernels
 from keras_syncbn._layer.layer import single_axis
+from keras_syncbn._layer.training import measure, vectorized_map_error
 from keras_syncbn._models import batches, finding
 from keras_syncbn._moments import Moments
 
@@ -87,11 +87,11 @@ class _Probe:
         def probed(inputs: tf.Tensor, *args: Any, **kwargs: Any) -> tf.Tensor:
             given = {**dict(zip(("training", "mask"), args)), **kwargs}
             if _compat.in_vectorized_map():
-                raise kernels.vectorized_map_error(self._layer)
+                raise vectorized_map_error(self._layer)
             held = self._moments[
                 bool(_compat.layers.in_training(self._layer, given.get("training")))
             ]
-            new = kernels.measure(inputs, given.get("mask"), self._axis % inputs.shape.rank)
+            new = measure(inputs, given.get("mask"), self._axis % inputs.shape.rank)
             both = tf.stack([held, tf.stack(new)], 1)
             held.assign(tf.stack(Moments(*tf.unstack(both)).merged()))
             return call(inputs, *args, **kwargs)
