@@ -1,5 +1,6 @@
 """Sets up the virtual devices before anything starts TensorFlow."""
 
+import gc
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -17,6 +18,7 @@ tf.config.set_logical_device_configuration(
 )
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+gc.set_threshold(100_000)
 
 
 def pytest_configure(config):
@@ -26,5 +28,7 @@ def pytest_configure(config):
 @pytest.fixture(autouse=True)
 def _seeded_float32():
     keras.utils.set_random_seed(0)
+    # Graphs are millions of objects, and scanning those of earlier tests takes a fifth of the time.
+    gc.freeze()
     yield
     keras.mixed_precision.set_global_policy("float32")

@@ -10,6 +10,7 @@ SECTIONS = {
     "layer": "layer.one_layer",
     "sizes": "layer.changing_sizes",
     "step": "steps.resnet20",
+    "profile": "steps.profile",
     "accumulation": "steps.accumulation",
     "update": "steps.statistics_update",
     "startup": "steps.first_step_and_memory",
@@ -31,13 +32,13 @@ def main():
         return
     # TensorFlow fixes its devices and oneDNN when it starts, so each section gets a process.
     for section in flags.sections or SECTIONS:
-        for onednn in ("0", "1") if section in ("layer", "step") else (None,):
-            print(
-                f"\n## {section}" + (f", TF_ENABLE_ONEDNN_OPTS={onednn}" if onednn else ""),
-                flush=True,
-            )
-            environment = {**os.environ, "TF_CPP_MIN_LOG_LEVEL": "3"}
-            environment |= {"TF_ENABLE_ONEDNN_OPTS": onednn} if onednn else {}
+        for onednn in ("0", "1") if section in ("layer", "sizes", "step", "startup") else ("1",):
+            print(f"\n## {section}, TF_ENABLE_ONEDNN_OPTS={onednn}", flush=True)
+            environment = {
+                **os.environ,
+                "TF_CPP_MIN_LOG_LEVEL": "3",
+                "TF_ENABLE_ONEDNN_OPTS": onednn,
+            }
             environment |= {} if section == "gpu" else {"CUDA_VISIBLE_DEVICES": ""}
             command = [sys.executable, "-m", "benchmarks", "--here", section]
             subprocess.run(command, env=environment, check=True)

@@ -91,30 +91,21 @@ def export(directory):
 
     directory.mkdir(parents=True, exist_ok=True)
     for dtype in DTYPES:
-        launches = []
 
-        def record(kernel, *arguments, launches=launches, dtype=dtype):
-            tensors = list(filter(tf.is_tensor, arguments))
-
-            @tf.function(jit_compile=True, autograph=False)
-            def bound(*given):
-                given = iter(given)
-                return kernel(*(next(given) if tf.is_tensor(a) else a for a in arguments))
-
-            text = bound.experimental_get_compiler_ir(*tensors)(stage="stablehlo")
+        def record(kernel, *arguments, dtype=dtype):
+            launch, tensors = dispatch.XLA_GPU, list(filter(tf.is_tensor, arguments))
+            with mock.patch.object(dispatch, "_trace", wraps=dispatch._trace) as trace:
+                results = launch(kernel, *arguments)
+            traced = dispatch._trace(*trace.call_args.args)
+            function = tf.function(lambda *given: traced(*given), jit_compile=True)
+            text = function.experimental_get_compiler_ir(*tensors)(stage="stablehlo")
             (directory / f"{dtype}-{kernel.__name__}.mlir").write_text(text)
-            launches.append(kernel.__name__)
-            return bound(*tensors)
+            print(dtype, kernel.__name__)
+            return results
 
         x = tf.zeros(SHAPE, dtype)
-        with (
-            mock.patch.object(dispatch, "compiled", record),
-            mock.patch.object(
-                dispatch, "choose", lambda *_: dispatch.Plan(dispatch._fused, record)
-            ),
-        ):
+        with mock.patch.object(dispatch, "choose", lambda *_, record=record: record):
             layer_step(dtype)(x, x)
-        print(dtype, *launches)
 
 
 def replay(directory):
@@ -140,12 +131,9 @@ def replay(directory):
         ones, zeros = jnp.ones(SHAPE[-1], "float32"), jnp.zeros(SHAPE[-1], "float32")
 
         def step(k=kernels, x=x, dy=dy, ones=ones, zeros=zeros):
-            *scaling, _, squares, _ = k["local"]([ones, zeros, zeros, *k["moment_sums"]([x])])
-            (y,) = k["outputs"]([x, *scaling[:3]])
-            (sums,) = k["gradient_sums"]([x, dy, scaling[0]])
-            slope, intercept, of_gamma, _ = k["backward"]([sums, sums, *scaling])
-            (dx,) = k["input_gradient"]([x, dy, *scaling[:2], slope, intercept])
-            return y, dx, of_gamma, squares
+            y, scaling, encoded = k["forward"]([x, ones, zeros, zeros])
+            dx, of_gamma, _ = k["backward"]([x, dy, ones, scaling])
+            return y, dx, of_gamma, encoded
 
         wide, up = (np.asarray(v[0, :, :4].astype("float64")) for v in (x, dy))
         std = np.sqrt(wide.var(0) + 1e-3)
@@ -157,7 +145,12 @@ def replay(directory):
             "variance": wide.var(0) * len(wide),
         }
         for (name, wanted), got in zip(expected.items(), step()):
-            got = np.asarray((got[0, :, :4] if got.ndim == 3 else got[:4]).astype("float64"))
+            # The squared deviations are the last row of the pseudo-gradients.
+            got = np.asarray(
+                (got[0, :, :4] if got.ndim == 3 else got.reshape(-1, SHAPE[-1])[-1, :4]).astype(
+                    "float64"
+                )
+            )
             error = np.abs(got - wanted).max() / np.abs(wanted).max()
             print(f"{dtype} {name}: relative error {error:.1e}")
         copy = jax.jit(jnp.negative)

@@ -1,7 +1,9 @@
 """Whole training steps."""
 
 import functools
+import itertools
 import json
+import os
 import subprocess
 import sys
 
@@ -10,7 +12,7 @@ import tensorflow as tf
 import tf_keras
 
 import keras_syncbn as ksb
-from benchmarks import networks, timing
+from benchmarks import networks, profiling, timing
 from benchmarks.collectives import Counter
 
 SGD = ksb.wrap_optimizer(keras.optimizers.SGD)
@@ -45,13 +47,22 @@ def resnet20():
         for synchronized, kinds in ((False, "stock tf-keras ours none"), (True, "stock ours"))
         for kind in kinds.split()
     }
-    times = timing.interleave({name: make() for name, make in makers.items()}, least=15)
+    times = timing.interleave({name: make() for name, make in makers.items()}, least=60)
     timing.header("ResNet-20 step, batch 64, 2 replicas", "ms", "stock / this", "collectives")
     for name, make in makers.items():
         stock = times["stock, synchronized" if "," in name else "stock"]
         timing.row(
             name, timing.ms(times[name]), timing.spread(stock / times[name]), collectives(make)
         )
+
+
+def profile():
+    """Where the time of a ResNet-20 step goes, summed over both replicas' threads."""
+    strategy = timing.cpu_strategy(2)
+    timing.header("ms in ops, both replicas", *profiling.GROUPS)
+    for kind, synchronized in itertools.product(("stock", "ours"), (False, True)):
+        times = profiling.by_group(resnet_step(strategy, kind, synchronized=synchronized))
+        timing.row(kind + ", synchronized" * synchronized, *(f"{t:.0f}" for t in times.values()))
 
 
 def accumulation():
@@ -121,14 +132,19 @@ def probe(network, kind, replicas=1, **options):
     else:
         step = resnet_step(timing.cpu_strategy(replicas), kind, **options)
     before, first = timing.peak_megabytes(), timing.seconds(step)
+    counted = os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "1"  # no other allocator keeps figures
+    if counted:
+        tf.config.experimental.reset_memory_stats("CPU:0")
     later = timing.interleave({"step": step}, least=3, warm_up=0)["step"]
+    cells = [
+        f"{first:.1f}",
+        timing.spread(later * 1e3, 0),
+        f"{timing.peak_megabytes() - before:.0f}",
+    ]
+    memory = tf.config.experimental.get_memory_info("CPU:0") if counted else None
     print(
         json.dumps(
-            [
-                f"{first:.1f}",
-                timing.spread(later * 1e3, 0),
-                f"{timing.peak_megabytes() - before:.0f}",
-            ]
+            [*cells, f"{(memory['peak'] - memory['current']) / 2**20:.0f}" if counted else ""]
         )
     )
 
@@ -139,7 +155,7 @@ def _probed(network, kind, **options):
     return json.loads(done.stdout.splitlines()[-1])
 
 
-_PROBED = ("trace and first step, s", "later steps, ms", "peak memory added, MB")
+_PROBED = ("trace and first step, s", "later steps, ms", "process growth, MB", "tensors, MB")
 
 
 def first_step_and_memory():

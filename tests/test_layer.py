@@ -5,7 +5,8 @@ import pytest
 import tensorflow as tf
 
 import keras_syncbn as ksb
-from keras_syncbn._layer import dispatch
+from keras_syncbn._layer import dispatch, totals
+from keras_syncbn._layer.sweeps import Engine
 from tests import harness as h
 from tests import reference
 from tests.harness import keras
@@ -31,7 +32,7 @@ def flatten(results, axis=-1):
     return reference.rows(y, axis), reference.rows(dx, axis), *rest
 
 
-@pytest.mark.parametrize("engine", ["_OPS", "_XLA_CPU", "_XLA_GPU"])
+@pytest.mark.parametrize("engine", ["OPS", "XLA_CPU", "XLA_GPU"])
 @pytest.mark.parametrize(
     ("axis", "policy", "masked", "tolerance"),
     [
@@ -44,8 +45,7 @@ def flatten(results, axis=-1):
 )
 @pytest.mark.numerics
 def test_every_engine_matches_the_reference(monkeypatch, engine, axis, policy, masked, tolerance):
-    run = dispatch._Run(getattr(dispatch, engine), jit=engine != "_OPS")
-    monkeypatch.setattr(dispatch, "choose", lambda *_: run)
+    monkeypatch.setattr(dispatch, "choose", lambda *_: getattr(dispatch, engine))
     shape, dtype = (11, 3, 4, 3), policy.removeprefix("mixed_")
     x, dy = h.pieces([shape] * 2, dtype, mean=-2.0)
     mask = np.arange(132).reshape(np.delete(shape, axis)) % 3 > 0 if masked else None
@@ -70,6 +70,29 @@ def test_one_trace_serves_round_odd_and_empty_batches():
         h.assert_close(flatten(function(x, dy))[:3], expected[:3], 2e-5)
     empty = tf.zeros((0, 64, 3))
     h.assert_close(function(empty, empty), [empty, empty, np.zeros(3), np.zeros(3)], 0)
+
+
+@pytest.mark.parametrize(
+    ("spec", "shapes", "compiled"),
+    [
+        ((None, 64), [(n, 64) for n in (255, 256, 257, 300, 2000, 2048)], [256, 300, 2048]),
+        ((4, None, 64), [(4, n, 64) for n in (128, 129)], []),
+    ],
+)
+@pytest.mark.numerics
+def test_only_round_batches_are_compiled(monkeypatch, spec, shapes, compiled):
+    # An engine that doubles the gradient of beta shows which calls it served.
+    def doubled(terms, *inputs):
+        return [2 * total for total in totals.direct(terms, *inputs)]
+
+    monkeypatch.setattr(dispatch, "XLA_CPU", dispatch.Launch(Engine(True, doubled), jit=True))
+    layer = h.built_layer(spec)
+    function = tf.function(
+        lambda x: differentiate(layer, x, tf.ones_like(x))[3], input_signature=[tf.TensorSpec(spec)]
+    )
+    for shape in shapes:
+        rows = np.prod(shape[:-1])
+        assert function(tf.zeros(shape))[0] == rows * (2 if rows in compiled else 1)
 
 
 @pytest.mark.parametrize("square_first", [False, True])

@@ -6,6 +6,7 @@
 from typing import TYPE_CHECKING
 
 from keras_syncbn._compat.common import (
+    NO_INLINE,
     Mixin,
     class_reference,
     components,
@@ -25,6 +26,7 @@ else:
     from keras_syncbn._compat.keras2 import layers, models, optimizers
 
 __all__ = [
+    "NO_INLINE",
     "BaseStep",
     "Mixin",
     "Pairs",

@@ -14,6 +14,8 @@ from tensorflow.compiler.tf2xla.python import xla
 from keras_syncbn._compat.selection import keras
 
 _OWNER = "_keras_syncbn_layer"
+# The attributes of a function that TensorFlow is not to copy into its callers.
+NO_INLINE = {"_noinline": True}
 
 # The base of a class that is only ever combined with one of Keras's, and uses its attributes.
 if TYPE_CHECKING:

@@ -1,5 +1,6 @@
 """Weights each replica's loss by its rows. Keras takes the plain mean of the replicas' means."""
 
+import functools
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -31,6 +32,9 @@ class RowWeighted(Mixin):
     @tf.autograph.experimental.do_not_convert
     def test_step(self, data: Any) -> Any:
         return _counting_rows(super().test_step, data)
+
+    def compute_loss(self, *args: Any, **kwargs: Any) -> tf.Tensor:
+        return weighted(functools.partial(super().compute_loss, *args, **kwargs))
 
 
 def count(data: Any) -> tf.Tensor:

@@ -12,10 +12,7 @@ from keras_syncbn._compat.selection import keras
 TRANSPARENT = (keras.Sequential, common.internal("engine.functional").Functional)
 _Losses: Any = common.internal("engine.compile_utils").LossesContainer
 
-
-class TrainingHooks(rows.RowWeighted):
-    def compute_loss(self, *args: Any, **kwargs: Any) -> tf.Tensor:
-        return rows.weighted(functools.partial(super().compute_loss, *args, **kwargs))
+TrainingHooks = rows.RowWeighted
 
 
 class _WeightedLosses(_Losses):
@@ -23,6 +20,9 @@ class _WeightedLosses(_Losses):
 
     def build(self, y_pred: Any) -> None:
         super().build(y_pred)
+        self.weight_by_rows()
+
+    def weight_by_rows(self) -> None:
         self._losses: list[Any] = [loss and rows.CompiledLoss(loss) for loss in self._losses]
 
     @tf.autograph.experimental.do_not_convert
@@ -37,8 +37,7 @@ def after_compile(model: Any) -> None:
     if type(model.compiled_loss) is _Losses:
         model.compiled_loss.__class__ = _WeightedLosses
         if model.compiled_loss._built:
-            losses = model.compiled_loss._losses
-            losses[:] = [loss and rows.CompiledLoss(loss) for loss in losses]
+            model.compiled_loss.weight_by_rows()
 
 
 def compile_from_config(model: Any, config: dict[str, Any]) -> None:

@@ -17,9 +17,6 @@ TRANSPARENT = (keras.Sequential, common.internal("models.functional").Functional
 class TrainingHooks(rows.RowWeighted):
     """Mends `fit`, `evaluate` and `predict` under a strategy."""
 
-    def compute_loss(self, *args: Any, **kwargs: Any) -> tf.Tensor:
-        return rows.weighted(functools.partial(super().compute_loss, *args, **kwargs))
-
     def _maybe_symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
         """Keras would average the shards, which needs them to be equal and on one worker."""
         if self._distribute_strategy is None:
