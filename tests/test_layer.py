@@ -146,6 +146,32 @@ def test_a_gradient_penalty_has_the_right_gradient(wrap, mask):
     h.assert_close(gradients(tf.constant(x)), expected, 1e-7)
 
 
+@pytest.mark.parametrize(("rows", "known"), [(5, True), (8192, True), (8192, False)])
+@pytest.mark.numerics
+def test_persistent_and_outer_tapes_around_a_traced_layer(rows, known):
+    layer, optimizer = make((None, 3), dtype="float64"), h.SGD(0.0)
+    x, dy = h.pieces([(rows, 3)] * 2, "float64")
+    spec = tf.TensorSpec((rows if known else None, 3), tf.float64)
+    traced = tf.function(
+        lambda x: layer(x, training=True, mask=None if known else x[:, 0] < 99), [spec]
+    )
+    watched, variables = tf.constant(x), layer.trainable_weights
+    with tf.GradientTape() as outer:
+        with tf.GradientTape(persistent=True) as inner:
+            inner.watch(watched)
+            y = traced(watched)
+        penalty = inner.gradient(y, watched, tf.constant(dy)) ** 2
+    expected = reference.slope(lambda g: (reference.normalize(x, dy, g, BETA)[1] ** 2).sum(), GAMMA)
+    of_penalty = outer.gradient(penalty, variables)
+    h.assert_close(of_penalty[:1], [expected], 1e-7)
+    of_output = inner.gradient(y, variables, tf.constant(dy))
+    h.assert_close(of_output[:2], reference.normalize(x, dy, GAMMA, BETA)[2:], 1e-10)
+    for gradients in (of_penalty, of_output):
+        layer.moving_mean.assign(np.zeros(3))
+        optimizer.apply_gradients(zip(gradients, variables))
+        h.assert_statistics(layer, reference.moments([x]))
+
+
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize(("batch", "axis"), [(6, -1), (7, 1), (2, -1)])
 @pytest.mark.numerics

@@ -94,7 +94,8 @@ def _trace(launch: Launch, kernel: Kernel, signature: tuple[Any, ...]) -> Kernel
     def bound(*tensors: tf.Tensor) -> Any:
         given = iter(tensors)
         arguments = (next(given) if isinstance(s, tf.TensorSpec) else s for s in signature)
-        return kernel(launch.engine, *arguments)
+        # A persistent or outer tape would differentiate whatever a traced caller keeps.
+        return tf.nest.map_structure(tf.stop_gradient, kernel(launch.engine, *arguments))
 
     bound.__name__ = kernel.__name__
     function = tf.function(

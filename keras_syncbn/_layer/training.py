@@ -84,13 +84,17 @@ class _Call:
     def gradients(self, x: tf.Tensor, gamma: tf.Tensor, dy: tf.Tensor) -> tuple[tf.Tensor, ...]:
         """The gradients of x, gamma and beta, which are differentiable in their turn."""
 
+        # The second order may be traced where the forward pass's own tensors are out of reach.
+        mask = None if self.mask is None else tf.identity(self.mask)
+        call = dataclasses.replace(self, mask=mask, scaling=tf.identity(self.scaling))
+
         @tf.custom_gradient
         def backward(*inputs: tf.Tensor) -> tuple[tuple[tf.Tensor, ...], Any]:
-            first = self._first_order(*map(tf.stop_gradient, inputs))
-            return first, lambda *upstream: self._second_order(inputs, upstream)
+            first = call._first_order(*map(tf.stop_gradient, inputs))
+            return first, lambda *upstream: call._second_order(inputs, upstream)
 
         dy.set_shape(x.shape)
-        return backward(x, gamma, dy)
+        return backward(tf.identity(x), tf.identity(gamma), dy)
 
     def _pool(self, sums: tf.Tensor) -> tf.Tensor:
         if self.group_size == 1:
