@@ -93,15 +93,14 @@ def export(directory):
     for dtype in DTYPES:
 
         def record(kernel, *arguments, dtype=dtype):
-            launch, tensors = dispatch.XLA_GPU, list(filter(tf.is_tensor, arguments))
-            with mock.patch.object(dispatch, "_trace", wraps=dispatch._trace) as trace:
-                results = launch(kernel, *arguments)
-            traced = dispatch._trace(*trace.call_args.args)
-            function = tf.function(lambda *given: traced(*given), jit_compile=True)
-            text = function.experimental_get_compiler_ir(*tensors)(stage="stablehlo")
+            @tf.function(jit_compile=True, autograph=False)
+            def launch(arguments):
+                return kernel(dispatch.XLA_GPU.engine, *arguments)
+
+            text = launch.experimental_get_compiler_ir(arguments)(stage="stablehlo")
             (directory / f"{dtype}-{kernel.__name__}.mlir").write_text(text)
             print(dtype, kernel.__name__)
-            return results
+            return launch(arguments)
 
         x = tf.zeros(SHAPE, dtype)
         with mock.patch.object(dispatch, "choose", lambda *_, record=record: record):
@@ -146,11 +145,8 @@ def replay(directory):
         }
         for (name, wanted), got in zip(expected.items(), step()):
             # The squared deviations are the last row of the pseudo-gradients.
-            got = np.asarray(
-                (got[0, :, :4] if got.ndim == 3 else got.reshape(-1, SHAPE[-1])[-1, :4]).astype(
-                    "float64"
-                )
-            )
+            part = got[0, :, :4] if got.ndim == 3 else got.reshape(-1, SHAPE[-1])[-1, :4]
+            got = np.asarray(part.astype("float64"))
             error = np.abs(got - wanted).max() / np.abs(wanted).max()
             print(f"{dtype} {name}: relative error {error:.1e}")
         copy = jax.jit(jnp.negative)

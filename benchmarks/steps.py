@@ -136,17 +136,11 @@ def probe(network, kind, replicas=1, **options):
     if counted:
         tf.config.experimental.reset_memory_stats("CPU:0")
     later = timing.interleave({"step": step}, least=3, warm_up=0)["step"]
-    cells = [
-        f"{first:.1f}",
-        timing.spread(later * 1e3, 0),
-        f"{timing.peak_megabytes() - before:.0f}",
-    ]
-    memory = tf.config.experimental.get_memory_info("CPU:0") if counted else None
-    print(
-        json.dumps(
-            [*cells, f"{(memory['peak'] - memory['current']) / 2**20:.0f}" if counted else ""]
-        )
-    )
+    growth, tensors = timing.peak_megabytes() - before, ""
+    if counted:
+        memory = tf.config.experimental.get_memory_info("CPU:0")
+        tensors = f"{(memory['peak'] - memory['current']) / 2**20:.0f}"
+    print(json.dumps([f"{first:.1f}", timing.spread(later * 1e3, 0), f"{growth:.0f}", tensors]))
 
 
 def _probed(network, kind, **options):
