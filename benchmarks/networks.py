@@ -21,8 +21,8 @@ def resnet(K, norm, blocks=3):
     return K.Model(inputs, K.layers.Dense(10)(K.layers.GlobalAveragePooling2D()(x)))
 
 
-def training_step(strategy, model, optimizer, batch):
-    """A function that takes one traced step on a fixed random batch."""
+def training_step(strategy, model, optimizer, batch, known=True):
+    """A function that takes one traced step on a fixed random batch, of `known` size or not."""
     shape = (batch // strategy.num_replicas_in_sync, *model.input_shape[1:])
     random = np.random.default_rng(0)
     shards = strategy.experimental_distribute_values_from_function(
@@ -37,5 +37,6 @@ def training_step(strategy, model, optimizer, batch):
         variables = model.trainable_weights
         optimizer.apply_gradients(zip(tape.gradient(loss, variables), variables))
 
-    function = tf.function(lambda x: strategy.run(step, (x,)), autograph=False)
+    signature = None if known else [tf.TensorSpec(model.input_shape)]
+    function = tf.function(lambda x: strategy.run(step, (x,)), signature, autograph=False)
     return lambda: function(shards)
