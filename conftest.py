@@ -1,6 +1,7 @@
 """Sets up the virtual devices before anything starts TensorFlow."""
 
 import gc
+import itertools
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -19,6 +20,17 @@ tf.config.set_logical_device_configuration(
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 gc.set_threshold(100_000)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--ends", action="store_true", help="run each test's first and last case only")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.option.ends:
+        tests = itertools.groupby(items, lambda item: item.function)
+        ends = {case for _, (first, *rest) in tests for case in (first, *rest[-1:])}
+        items[:] = [item for item in items if item in ends]
 
 
 def pytest_configure(config):
