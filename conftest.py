@@ -1,7 +1,6 @@
 """Sets up the virtual devices before anything starts TensorFlow."""
 
 import gc
-import itertools
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -10,6 +9,7 @@ os.environ.setdefault("MPLBACKEND", "agg")
 import hypothesis
 import pytest
 import tensorflow as tf
+from tensorflow.python.data.ops import multi_device_iterator_ops
 
 from keras_syncbn._compat import keras
 
@@ -22,15 +22,14 @@ hypothesis.settings.load_profile("seeded")
 gc.set_threshold(100_000)
 
 
-def pytest_addoption(parser):
-    parser.addoption("--ends", action="store_true", help="run each test's first and last case only")
+def _without_autotuning(*arguments, make=multi_device_iterator_ops._create_device_dataset):
+    """Dropping a replica's iterator can wait up to a minute for its sleeping autotuner."""
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return make(*arguments).with_options(options)
 
 
-def pytest_collection_modifyitems(config, items):
-    if config.option.ends:
-        tests = itertools.groupby(items, lambda item: item.function)
-        ends = {case for _, (first, *rest) in tests for case in (first, *rest[-1:])}
-        items[:] = [item for item in items if item in ends]
+multi_device_iterator_ops._create_device_dataset = _without_autotuning
 
 
 def pytest_configure(config):

@@ -17,6 +17,7 @@ from matplotlib import pyplot
 import keras_syncbn as ksb
 from benchmarks import timing
 
+DIRECTORY = Path("/usr/share/datasets/fashion-mnist")
 REPLICAS, SEEDS = 4, (0, 1, 2)
 METHODS = ("stock", "stock synchronized", "ours", "ours synchronized")
 SETTINGS = list(itertools.product((2, 32), ("shuffled", "skewed")))
@@ -108,7 +109,7 @@ def plot(results, path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--data", type=Path, default="/usr/share/datasets/fashion-mnist")
+    parser.add_argument("--data", type=Path, default=DIRECTORY)
     parser.add_argument("--steps", type=int, default=400)
     parser.add_argument("--plot", type=Path, default="docs/fashion-mnist.png")
     flags = parser.parse_args()

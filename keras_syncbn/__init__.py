@@ -1,15 +1,17 @@
 """Batch normalization whose moving statistics are those of the whole batch, however it is split."""
 
-from keras_syncbn._carrier import is_statistic
 from keras_syncbn._collectives import all_reduce
 from keras_syncbn._layer.layer import BatchNormReplica
 from keras_syncbn._models.auditing import audit
 from keras_syncbn._models.conversion import convert, revert, wrap_model
+from keras_syncbn._models.precise_bn import PreciseBN
 from keras_syncbn._models.recalibration import recalibrate
-from keras_syncbn._optimizer.factory import wrap_optimizer
+from keras_syncbn._optimizer.wrapper import wrap_optimizer
+from keras_syncbn._statistics.ownership import is_statistic
 
 __all__ = [
     "BatchNormReplica",
+    "PreciseBN",
     "all_reduce",
     "audit",
     "convert",

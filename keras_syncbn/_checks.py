@@ -15,12 +15,16 @@ def warn(message: str) -> None:
     warnings.warn(message, SyncBNWarning, stacklevel=2)
 
 
-def optional_count(name: str, value: object) -> int | None:
-    if value is None:
-        return None
+def count(name: str, value: object, alternative: str = "") -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
-        raise ValueError(f"`{name}` must be a positive integer or None. Received: {name}={value!r}")
+        raise ValueError(
+            f"`{name}` must be a positive integer{alternative}. Received: {name}={value!r}"
+        )
     return int(value)
+
+
+def optional_count(name: str, value: object) -> int | None:
+    return None if value is None else count(name, value, " or None")
 
 
 def number(name: str, value: object, highest: float) -> float:

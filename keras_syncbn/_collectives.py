@@ -2,13 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import tensorflow as tf
 
 from keras_syncbn import _checks
-from keras_syncbn._moments import work_dtype
+from keras_syncbn._compat import tf_internals
 
 _UNSUPPORTED = ("TPUStrategy", "ParameterServerStrategy", "CentralStorageStrategy")
+# Collectives run in these wider types. 16 bits would round the sum, and GPUs refuse int32.
+_WIDER = {tf.float16: tf.float32, tf.bfloat16: tf.float32, tf.int32: tf.int64}
 
 
 def check_strategy() -> None:
@@ -22,7 +25,7 @@ def check_strategy() -> None:
 
 
 def replica_count() -> int:
-    """How many replicas run the calling code: 1 outside `strategy.run`."""
+    """Returns how many replicas run the calling code, which is 1 outside `strategy.run`."""
     context = tf.distribute.get_replica_context()
     return context.num_replicas_in_sync if context else 1
 
@@ -31,8 +34,16 @@ def replica_id() -> tf.Tensor:
     return tf.distribute.get_replica_context().replica_id_in_sync_group
 
 
+def local_replica() -> int:
+    """Returns the calling replica's place among those of its worker, as a Python number."""
+    if replica_count() == 1:
+        return 0
+    devices = tf.distribute.get_strategy().extended.worker_devices
+    return int(tf.get_static_value(replica_id())) % len(devices)
+
+
 def resolve_group_size(group_size: int | None) -> int:
-    """The number of replicas in the calling replica's group."""
+    """Returns the number of replicas in the calling replica's group."""
     replicas = replica_count()
     if group_size is None or not tf.distribute.has_strategy():
         return replicas
@@ -47,7 +58,7 @@ def resolve_group_size(group_size: int | None) -> int:
 
 @tf.autograph.experimental.do_not_convert
 def all_reduce(tensor: tf.Tensor, *, group_size: int | None = None) -> tf.Tensor:
-    """Sums a tensor over the replicas, differentiably. Without a strategy, the identity.
+    """Sums a tensor over the replicas, differentiably. Without a strategy, it is the identity.
 
     Every replica must call it, in the same order and with the same shape. It costs one
     collective, and its gradient one more.
@@ -70,46 +81,63 @@ def all_reduce(tensor: tf.Tensor, *, group_size: int | None = None) -> tf.Tensor
     if size == 1:
         return tensor
     if size == replica_count():
-        return _sum(tensor)
+        return sum_all([tensor])[0]
     group = replica_id() // size
     return tf.gather(_sum_in_rows(tensor, group, replica_count() // size), group)
 
 
 def gather(tensor: tf.Tensor) -> tf.Tensor:
-    """Stacks every replica's tensor. TensorFlow's `all_gather` takes two collectives for it."""
+    """Stacks every replica's tensor. TensorFlow's `all_gather` takes two collectives for that."""
+    if replica_count() == 1:
+        return tensor[None]
     return _sum_in_rows(tensor, replica_id(), replica_count())
 
 
 def sum_all(values: Sequence[tf.Tensor | tf.IndexedSlices | None]) -> list[tf.Tensor]:
-    """Sums each value over the replicas, in one collective per dtype.
+    """Sums each value over the replicas, by default in one collective per dtype.
 
     Sparse values are gathered, as Keras does it, and None stays None.
     """
     results = list(values)
     if replica_count() == 1:
         return results
-    packs = defaultdict(list)
+    by_dtype = defaultdict(list)
     for index, value in enumerate(values):
         if isinstance(value, tf.IndexedSlices):
             results[index] = tf.distribute.get_replica_context().all_reduce("SUM", value)
         elif value is not None:
-            packs[work_dtype(value.dtype)].append((index, value))
-    for dtype, pack in packs.items():
-        flat = [tf.reshape(tf.cast(value, dtype), [-1]) for _, value in pack]
-        parts = tf.split(_sum(tf.concat(flat, 0)), [tf.size(part) for part in flat])
-        for (index, value), part in zip(pack, parts):
-            results[index] = tf.cast(tf.reshape(part, tf.shape(value)), value.dtype)
+            by_dtype[_WIDER.get(value.dtype, value.dtype)].append((index, value))
+    for dtype, members in by_dtype.items():
+        totals = _sum_dense([tf.cast(value, dtype) for _, value in members])
+        for (index, value), total in zip(members, totals):
+            total.set_shape(value.shape)
+            results[index] = tf.cast(total, value.dtype)
     return results
 
 
-def _sum(tensor: tf.Tensor) -> tf.Tensor:
-    if replica_count() == 1:
-        return tensor
-    wide = tf.cast(tensor, work_dtype(tensor.dtype)) if tensor.dtype.is_floating else tensor
-    return tf.cast(tf.distribute.get_replica_context().all_reduce("SUM", wide), tensor.dtype)
+def sum_on_host(value: tf.Tensor) -> tf.Tensor:
+    """Sums a few numbers. Within one worker that takes a copy to the host, not a collective."""
+    if replica_count() == 1 or not tf_internals.can_merge_replicas():
+        return sum_all([value])[0]
+    return tf.distribute.get_replica_context().merge_call(
+        lambda strategy, values: strategy.reduce("SUM", values, axis=None), (value,)
+    )
+
+
+def _sum_dense(tensors: list[tf.Tensor]) -> list[Any]:
+    """In a graph the strategy packs the tensors, by its `bytes_per_pack`. Eagerly it packs none."""
+    if tf.executing_eagerly() and len(tensors) > 1:
+        flat = [tf.reshape(tensor, [-1]) for tensor in tensors]
+        parts = tf.split(_sum_dense([tf.concat(flat, 0)])[0], [len(part) for part in flat])
+        return [tf.reshape(part, tensor.shape) for part, tensor in zip(parts, tensors)]
+    # A worker takes the destination from a tensor's device, which a variable's value lacks.
+    placed = list(map(tf.identity, tensors))
+    totals = tf.distribute.get_replica_context().all_reduce("SUM", placed)
+    return tf_internals.free_gradient_with_graph(totals)
 
 
 def _sum_in_rows(tensor: tf.Tensor, row: tf.Tensor, rows: int) -> tf.Tensor:
-    # Padding, not a one-hot product, so that a NaN stays in its own row.
+    # With padding, a NaN stays in its own row. A product with a one-hot vector would spread it.
     paddings = [[row, rows - 1 - row]] + [[0, 0]] * tensor.shape.rank
-    return tf.ensure_shape(_sum(tf.pad(tensor[None], paddings)), [rows, *tensor.shape])
+    (total,) = sum_all([tf.pad(tensor[None], paddings)])
+    return tf.ensure_shape(total, [rows, *tensor.shape])

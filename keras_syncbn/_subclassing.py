@@ -4,19 +4,23 @@ Keras saves an object under its class's registered name. Every subclass of one f
 name of that family's loader, and its config says which class it was derived from.
 """
 
-import types
+import copyreg
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from keras_syncbn import _compat
 from keras_syncbn._compat import keras
 
 BASE_KEY = "base_class"
+# A function and its arguments, which return the same subclass in any process.
+Recipe = tuple[Callable[..., type], tuple[Any, ...]]
 
 
 class Loader:
     """The base of a family's loader, which has only `from_config`. Files hold its name."""
 
-    get_config = None  # Keras registers nothing that lacks the attribute.
+    get_config = None  # Keras registers nothing that lacks this attribute.
 
     def __init_subclass__(cls) -> None:
         cls.register(cls)
@@ -26,21 +30,38 @@ class Loader:
         keras.utils.register_keras_serializable("keras_syncbn", cls.__name__)(target)
 
     @classmethod
-    def derive(cls, base: type, mixins: tuple[type, ...], **attributes: Any) -> Any:
-        """A subclass with its base's name, since Keras keys weight files by class names."""
+    def derive(cls, base: type, mixins: tuple[type, ...], recipe: Recipe, **attributes: Any) -> Any:
+        """Makes a subclass with its base's name, since Keras keys weight files by class names."""
         namespace = {"__module__": cls.__module__, "__doc__": base.__doc__, **attributes}
-        derived = types.new_class(base.__name__, (*mixins, base), {}, lambda n: n.update(namespace))
+        metaclass = _picklable_metaclass(type(base))
+        derived = metaclass(base.__name__, (*mixins, base), {**namespace, "_syncbn_recipe": recipe})
         # This gives it the name. Registering the loader again takes back what the name resolves to.
         cls.register(derived)
         cls.register(cls)
         return derived
 
 
+@functools.cache
+def _picklable_metaclass(metaclass: type) -> type:
+    """Pickle finds a class by its name, unless the class's own type says how to make it."""
+
+    def reduce(cls: Any) -> Any:
+        # A user's subclass of a derived class has no recipe, and is found by its name.
+        return vars(cls).get("_syncbn_recipe", cls.__qualname__)
+
+    if metaclass in copyreg.dispatch_table:
+        return metaclass
+    picklable = type(metaclass.__name__, (metaclass,), {})
+    copyreg.pickle(picklable, reduce)
+    return picklable
+
+
 def describe(base: type) -> dict[str, Any]:
+    """Returns the config entry that names the base class."""
     return {BASE_KEY: _compat.class_reference(base)}
 
 
 def load_base(config: dict[str, Any]) -> Any:
-    """An instance of the class that `describe` put in this config."""
+    """Makes an instance of the class that `describe` put in this config."""
     reference = config.pop(BASE_KEY)
     return keras.utils.deserialize_keras_object({**reference, "config": config})

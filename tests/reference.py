@@ -45,3 +45,51 @@ def slope(function, x, step=1e-5):
         bump[index] = step
         result[index] = (function(x + bump) - function(x - bump)) / (2 * step)
     return result
+
+
+class Memory:
+    """The formulas of `accumulated=True`. Each value is kept with its decayed weight."""
+
+    def __init__(self, steps, gamma, beta, epsilon=1e-3):
+        self.decays = 1 - 1 / (2 * steps - 1), 1 - 1 / steps
+        self.gamma, self.beta, self.epsilon = gamma, beta, epsilon
+        self.values, self.weights, self.backward = np.zeros((0, len(gamma))), np.zeros(0), 0
+
+    def micro_batch(self, calls, weight=1.0):
+        """Takes (x, dy) for each call of the layer, and returns (y, dx, dgamma, dbeta) for each."""
+        self.weights, self.backward = self.weights * self.decays[0], self.backward * self.decays[1]
+        results, sums = zip(*(self._call(x, dy, weight) for x, dy in calls))
+        self.values = np.concatenate([self.values, *(x for x, _ in calls)])
+        self.weights = np.append(self.weights, np.ones(len(self.values) - len(self.weights)))
+        self.backward = self.backward + sum(sums)
+        return results
+
+    def _call(self, x, dy, weight):
+        values, weights = np.concatenate([self.values, x]), np.append(self.weights, np.ones(len(x)))
+        mean = np.average(values, 0, weights)
+        std = np.sqrt(np.average((values - mean) ** 2, 0, weights) + self.epsilon)
+        unit = (x - mean) / std
+        dbeta, dgamma = dy.sum(0), (dy * unit).sum(0)
+        sums = np.stack([np.full(dbeta.shape, len(x)), weight * dbeta, weight * dgamma])
+        count, plain, product = self.backward + sums
+        dx = self.gamma / std * (dy - (plain + unit * product) / count / weight)
+        return (unit * self.gamma + self.beta, dx, dgamma, dbeta), sums
+
+
+def renormalize(x, dy, gamma, beta, state, rmin=0, rmax=np.inf, dmax=np.inf, epsilon=1e-3):
+    """Works like `normalize`, with the corrections towards the last two arrays of `state`."""
+    mean, stddev = state[-2:]
+    r = np.clip(np.sqrt(x.var(0) + epsilon) / stddev, rmin, rmax)
+    d = np.clip((x.mean(0) - mean) / stddev, -dmax, dmax)
+    y, dx, dgamma, dbeta = normalize(x, dy, gamma * r, beta + gamma * d, epsilon=epsilon)
+    return y, dx, dgamma * r + dbeta * d, dbeta
+
+
+def renorm_state(pieces, state, momentum, renorm_momentum, unbiased=True, epsilon=1e-3):
+    """The five statistics of renormalization after one update."""
+    mean, variance = moments(pieces, unbiased=unbiased)
+    stddev = np.sqrt(variance + epsilon)
+    momenta = [momentum] * 3 + [renorm_momentum] * 2
+    new = [m * a + (1 - m) * b for m, a, b in zip(momenta, state, (mean, 0, stddev, mean, stddev))]
+    new[1] = new[2] ** 2 - epsilon
+    return new

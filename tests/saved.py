@@ -33,9 +33,28 @@ def train(model, batches):
 
 def write(directory, replicas=0):
     model = train(start(replicas), BATCHES[:STOP])
+    write_files(model, directory)
+    return model
+
+
+def write_files(model, directory):
     model.save(directory / "model.keras")
     model.save_weights(directory / "model.weights.h5")
     tf.train.Checkpoint(model=model).write(str(directory / "checkpoint"))
+
+
+def read_files(directory, kind, replicas, start=start):
+    """Returns the model in one of the files, with its optimizer's state."""
+    if kind == "keras":
+        with h.scope(replicas):
+            return keras.models.load_model(directory / "model.keras")
+    model = start(replicas)
+    with h.scope(replicas):
+        model.optimizer.build(model.trainable_weights)
+    if kind == "weights":
+        model.load_weights(directory / "model.weights.h5")
+    else:
+        tf.train.Checkpoint(model=model).read(str(directory / "checkpoint")).expect_partial()
     return model
 
 

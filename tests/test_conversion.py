@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import keras_syncbn as ksb
-from keras_syncbn._models.finding import normalizations
+from keras_syncbn._models.layer_search import normalizations
 from tests import harness as h
 from tests import models, reference
 from tests.harness import keras
@@ -137,3 +137,20 @@ def test_applications(family):
     h.assert_close([ksb.convert(model)(x)], [expected])
     assert sum(map(ksb.is_statistic, model.trainable_weights)) == 3 * count > 100
     h.assert_close([ksb.revert(model)(x)], [expected])
+
+
+def test_models_that_share_converted_layers_must_be_compiled_again():
+    backbone, untouched = models.sequential(), keras.Sequential([keras.layers.Dense(2)])
+    outer = keras.Sequential([keras.Input((3,)), backbone, untouched])
+    for model in (untouched, outer):
+        model.compile("sgd", "mse")
+    outer.fit(X, X[:, :2], verbose=0)
+    outer.predict(X, verbose=0)
+    ksb.convert(backbone, momentum=0.0)
+    with pytest.raises((ValueError, RuntimeError), match="compile"):
+        outer.fit(X, X[:, :2], verbose=0)
+    ksb.convert(outer).compile(h.SGD(), "mse")
+    outer.fit(X, X[:, :2], verbose=0)
+    h.assert_statistics(backbone.layers[0], reference.moments([X]))
+    h.assert_close([outer.predict(X, verbose=0)], [outer(X)], 1e-6)
+    assert untouched.optimizer is not None

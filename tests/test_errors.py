@@ -28,41 +28,11 @@ def test_fit_refuses_a_stock_optimizer_and_can_go_on(replicas, options, policy):
     with pytest.raises(ValueError, match="wrap_optimizer"):
         model.fit(X, target, verbose=0)
     h.assert_close(model.get_weights(), before, 0)
-    if policy == "float32":
-        with h.scope(replicas):
-            model.compile(ksb.wrap_optimizer(model.optimizer), "mse", **options)
-        model.fit(X, target, verbose=0)
-        h.assert_statistics(model.layers[0], reference.moving([X], 0.5))
-
-
-CLIPS = {
-    "global": lambda gradients: tf.clip_by_global_norm(gradients, 1.0)[0],
-    "norm": lambda gradients: [tf.clip_by_norm(g, 1e5) for g in gradients],
-    "value": lambda gradients: [tf.clip_by_value(g, -1e5, 1e5) for g in gradients],
-    "by hand": lambda gradients: [g / tf.linalg.global_norm(gradients) for g in gradients],
-}
-
-
-@pytest.mark.parametrize("mode", ["eager", "graph", "xla"])
-@pytest.mark.parametrize("clip", CLIPS)
-def test_clipping_by_hand_is_refused(clip, mode):
-    layer = h.built_layer((None, 3))
-
-    def edit(pairs):
-        gradients, variables = zip(*pairs)
-        return zip(CLIPS[clip](gradients), variables)
-
-    train = h.trainer(0, layer, h.SGD(1.0), mode, edit=edit)
-    before = layer.get_weights()
-    if (clip, mode) == ("by hand", "xla"):
-        train([X])
-        h.assert_statistics(layer, (0.0, 1.0), 0)
-        return
-    with pytest.raises(
-        (ValueError, tf.errors.InvalidArgumentError), match=r"global_clipnorm.*is_statistic"
-    ):
-        train([X])
-    h.assert_close(layer.get_weights(), before, 0)
+    with h.scope(replicas):
+        model.compile(ksb.wrap_optimizer(model.optimizer), "mse", **options)
+    model.fit(X, target, verbose=0)
+    seen = X.astype(policy.removeprefix("mixed_"))
+    h.assert_statistics(model.layers[0], reference.moving([seen], 0.5))
 
 
 def test_vectorized_map_is_refused_in_training_only():
@@ -109,7 +79,11 @@ def test_a_training_call_without_a_gradient_warns():
         {"momentum": float("nan")},
         {"momentum": "high"},
         {"epsilon": -1.0},
-        {"renorm": True},
+        {"updates": "never"},
+        {"accumulated": 1},
+        {"renorm_clipping": {"most": 3}, "renorm": True},
+        {"renorm_clipping": {"rmin": 2, "rmax": 1}, "renorm": True},
+        {"renorm_momentum": 2, "renorm": True},
         {"axis": [1, 2]},
         {"axis": 2},
         {"unbiased": "yes"},
@@ -160,10 +134,35 @@ def test_a_mask_of_the_wrong_shape_is_refused(shape):
         ksb.BatchNormReplica()(X, training=True, mask=np.ones(shape, bool))
 
 
-def test_parameter_servers_are_refused():
-    strategy = tf.distribute.experimental.CentralStorageStrategy(["CPU:0", "CPU:1"])
-    with strategy.scope(), pytest.raises(ValueError, match="CentralStorageStrategy"):
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: tf.distribute.experimental.CentralStorageStrategy(["CPU:0", "CPU:1"]),
+        lambda: tf.compat.v1.distribute.experimental.ParameterServerStrategy(
+            tf.distribute.cluster_resolver.SimpleClusterResolver(tf.train.ClusterSpec({}))
+        ),
+    ],
+    ids=["CentralStorageStrategy", "ParameterServerStrategy"],
+)
+def test_strategies_that_keep_variables_in_one_place_are_refused(make, request):
+    with make().scope(), pytest.raises(ValueError, match=request.node.callspec.id):
         h.built_layer((None, 3))
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"group_size": 2},
+        {"weighting": "equal"},
+        {"virtual_batch_size": 2},
+        {"renorm": True},
+        {"updates": "call"},
+    ],
+    ids=str,
+)
+def test_arguments_that_exclude_each_other_are_both_named(other):
+    with pytest.raises(ValueError, match=f"`{next(iter(other))}=.*`accumulated=True`"):
+        ksb.BatchNormReplica(accumulated=True, **other)
 
 
 def test_calls_in_the_wrong_context_are_refused():

@@ -5,8 +5,8 @@ import pytest
 import tensorflow as tf
 
 import keras_syncbn as ksb
-from keras_syncbn._layer import dispatch, totals
-from keras_syncbn._layer.sweeps import Engine
+from keras_syncbn._layer import dispatch, summation
+from keras_syncbn._layer.passes import SumMethod
 from tests import harness as h
 from tests import reference
 from tests.harness import keras
@@ -43,7 +43,6 @@ def flatten(results, axis=-1):
         (-1, "mixed_bfloat16", False, 2**-8),  # one rounding of the output to 8 bits
     ],
 )
-@pytest.mark.numerics
 def test_every_engine_matches_the_reference(monkeypatch, engine, axis, policy, masked, tolerance):
     monkeypatch.setattr(dispatch, "choose", lambda *_: getattr(dispatch, engine))
     shape, dtype = (11, 3, 4, 3), policy.removeprefix("mixed_")
@@ -58,7 +57,6 @@ def test_every_engine_matches_the_reference(monkeypatch, engine, axis, policy, m
     )
 
 
-@pytest.mark.numerics
 def test_one_trace_serves_round_odd_and_empty_batches():
     layer = make((None, 64, 3))
     spec = tf.TensorSpec((None, 64, 3))
@@ -79,13 +77,14 @@ def test_one_trace_serves_round_odd_and_empty_batches():
         ((4, None, 64), [(4, n, 64) for n in (128, 129)], []),
     ],
 )
-@pytest.mark.numerics
 def test_only_round_batches_are_compiled(monkeypatch, spec, shapes, compiled):
     # An engine that doubles the gradient of beta shows which calls it served.
     def doubled(terms, *inputs):
-        return [2 * total for total in totals.direct(terms, *inputs)]
+        return [2 * total for total in summation.one_by_one(terms, *inputs)]
 
-    monkeypatch.setattr(dispatch, "XLA_CPU", dispatch.Launch(Engine(True, doubled), jit=True))
+    monkeypatch.setattr(
+        dispatch, "XLA_CPU", dispatch.KernelRunner(SumMethod(True, doubled), jit=True)
+    )
     layer = h.built_layer(spec)
     function = tf.function(
         lambda x: differentiate(layer, x, tf.ones_like(x))[3], input_signature=[tf.TensorSpec(spec)]
@@ -96,7 +95,6 @@ def test_only_round_batches_are_compiled(monkeypatch, spec, shapes, compiled):
 
 
 @pytest.mark.parametrize("square_first", [False, True])
-@pytest.mark.numerics
 def test_nan_under_the_mask_reaches_no_gradient(square_first):
     layer, (x,) = make((None, 3)), h.pieces([(6, 3)])
     mask = np.array([True, False, True, True, False, True])
@@ -117,7 +115,6 @@ def test_nan_under_the_mask_reaches_no_gradient(square_first):
 
 @pytest.mark.parametrize("wrap", [lambda f: f, tf.function], ids=["eager", "graph"])
 @pytest.mark.parametrize("mask", [None, np.array([True, True, False, True, True])])
-@pytest.mark.numerics
 def test_a_gradient_penalty_has_the_right_gradient(wrap, mask):
     layer, (x,) = make((None, 3), dtype="float64"), h.pieces([(5, 3)], "float64")
 
@@ -147,7 +144,6 @@ def test_a_gradient_penalty_has_the_right_gradient(wrap, mask):
 
 
 @pytest.mark.parametrize(("rows", "known"), [(5, True), (8192, True), (8192, False)])
-@pytest.mark.numerics
 def test_persistent_and_outer_tapes_around_a_traced_layer(rows, known):
     layer, optimizer = make((None, 3), dtype="float64"), h.SGD(0.0)
     x, dy = h.pieces([(rows, 3)] * 2, "float64")
@@ -174,7 +170,6 @@ def test_persistent_and_outer_tapes_around_a_traced_layer(rows, known):
 
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize(("batch", "axis"), [(6, -1), (7, 1), (2, -1)])
-@pytest.mark.numerics
 def test_virtual_batches_are_normalized_alone(batch, axis, dynamic):
     shape = (batch, 3, 3)
     layer = make(shape, axis=axis, virtual_batch_size=3)
@@ -191,7 +186,6 @@ def test_virtual_batches_are_normalized_alone(batch, axis, dynamic):
     h.assert_close(flatten(function(x, dy), axis), expected)
 
 
-@pytest.mark.numerics
 def test_virtual_batches_leave_the_statistics_whole():
     layer, optimizer = h.setup(2, (None, 2, 3), virtual_batch_size=2)
     data = h.pieces([(5, 2, 3), (0, 2, 3)])

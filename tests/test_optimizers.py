@@ -160,6 +160,39 @@ def test_modes_and_options(replicas, mode, options):
     check_case("global_clipnorm", replicas, 3, mode, **options)
 
 
+@pytest.mark.parametrize("steps", [1, 2])
+def test_an_optimizer_can_communicate_in_its_step(steps):
+    class Counting(O.SGD):
+        def apply_gradients(self, grads_and_vars):
+            replicas = tf.distribute.get_replica_context().all_reduce("SUM", 1.0)
+            return super().apply_gradients([(g * replicas, v) for g, v in grads_and_vars])
+
+    stock, data = h.dense_model(keras.layers.BatchNormalization), h.pieces([(4, 3)] * 2 * steps)
+    step_on_pieces(stock, O.SGD(0.2), data)
+    with h.scope(2):
+        model = h.dense_model()
+        optimizer = ksb.wrap_optimizer(Counting)(0.1, gradient_accumulation_steps=steps)
+    train = h.trainer(2, model, optimizer, loss=fit_loss(model, 8))
+    for start in range(0, len(data), 2):
+        train(data[start : start + 2])
+    h.assert_close(weights(model), weights(stock))
+
+
+@h.keras_2_only
+def test_an_optimizer_keeps_its_own_way_to_sum():
+    def averaged(pairs):
+        context = tf.distribute.get_replica_context()
+        return [(context.all_reduce("MEAN", g), v) for g, v in pairs]
+
+    stock, data = h.dense_model(keras.layers.BatchNormalization), h.pieces([(4, 3)] * 2)
+    step_on_pieces(stock, O.SGD(0.05), data)
+    with h.scope(2):
+        model = h.dense_model()
+        optimizer = ksb.wrap_optimizer(O.legacy.SGD)(0.1, gradient_aggregator=averaged)
+    h.trainer(2, model, optimizer, loss=fit_loss(model, 8))(data)
+    h.assert_close(weights(model), weights(stock))
+
+
 def test_wrapping_twice_changes_nothing():
     assert ksb.wrap_optimizer(h.SGD) is h.SGD is ksb.wrap_optimizer(O.SGD)
     optimizer = ksb.wrap_optimizer(O.SGD, bn_momentum=0.5)(gradient_accumulation_steps=3)

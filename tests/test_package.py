@@ -19,8 +19,9 @@ SIGNATURES = {
         "moving_variance_initializer='ones', beta_regularizer=None, gamma_regularizer=None, "
         "beta_constraint=None, gamma_constraint=None, renorm=False, renorm_clipping=None, "
         "renorm_momentum=0.99, synchronized=False, *, group_size=None, weighting='count', "
-        "virtual_batch_size=None, unbiased=True, **kwargs)"
+        "virtual_batch_size=None, unbiased=True, updates='optimizer', accumulated=False, **kwargs)"
     ),
+    "PreciseBN": "(data, *, steps=None, batch_size=None, every=1)",
     "all_reduce": "(tensor, *, group_size=None)",
     "audit": DATA,
     "convert": "(model, **layer_options)",
@@ -64,6 +65,7 @@ def test_docstring_examples():
 
 
 @pytest.mark.slow
+@h.keras_3_only
 @pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.name)
 def test_the_code_in_the_docs_runs(page, tmp_path):
     blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)

@@ -31,18 +31,7 @@ def stopped(tmp_path_factory):
 
 
 def resume(directory, kind, replicas):
-    if kind == "keras":
-        with h.scope(replicas):
-            model = keras.models.load_model(directory / "model.keras")
-        return saved.train(model, BATCHES[STOP:])
-    model = saved.start(replicas)
-    with h.scope(replicas):
-        model.optimizer.build(model.trainable_weights)
-    if kind == "weights":
-        model.load_weights(directory / "model.weights.h5")
-    else:
-        tf.train.Checkpoint(model=model).read(str(directory / "checkpoint")).expect_partial()
-    return saved.train(model, BATCHES[STOP:])
+    return saved.train(saved.read_files(directory, kind, replicas), BATCHES[STOP:])
 
 
 @pytest.mark.parametrize(
@@ -52,7 +41,7 @@ def test_resuming_mid_update_on_any_number_of_replicas(stopped, kind, replicas):
     h.assert_close(resume(stopped, kind, replicas).get_weights(), unbroken())
 
 
-@pytest.mark.parametrize("kind", ["keras", "checkpoint"])
+@pytest.mark.parametrize("kind", ["keras", "weights", "checkpoint"])
 def test_files_of_the_first_release_open(kind):
     expected = list(np.load(FIXTURES / "final.npz").values())
     h.assert_close(resume(FIXTURES, kind, 0).get_weights(), expected)

@@ -9,6 +9,7 @@ import tensorflow as tf
 from hypothesis import strategies as st
 
 import keras_syncbn as ksb
+from keras_syncbn._layer import passes
 from tests import harness as h
 from tests import reference
 from tests.harness import keras
@@ -57,7 +58,6 @@ def test_fit_is_exact_where_the_stock_layer_is_not(replicas):
     ("shape", "axis"),
     [((4, 3), 1), ((3, 4), 0), ((2, 3, 5), 1), ((2, 3, 4, 5), -3), ((2, 2, 3, 2, 2), 2)],
 )
-@pytest.mark.numerics
 def test_any_rank_and_axis(shape, axis):
     layer, optimizer = h.setup(2, shape, axis=axis, unbiased=False)
     data = h.pieces([shape] * 2)
@@ -77,7 +77,6 @@ def test_policies_count_past_the_range_of_float16(policy):
 
 @pytest.mark.parametrize("dynamic", [False, True], ids=["compiled", "ops"])
 @pytest.mark.parametrize(("shape", "axis"), [((128, 56, 56, 3), -1), ((16, 3, 160, 160), 1)])
-@pytest.mark.numerics
 def test_long_batches_keep_their_precision(shape, axis, dynamic):
     layer, optimizer = h.setup(0, shape, axis=axis)
     spec = tf.TensorSpec([3 if n == 3 else None for n in shape] if dynamic else shape)
@@ -89,7 +88,6 @@ def test_long_batches_keep_their_precision(shape, axis, dynamic):
         h.assert_statistics(layer, reference.moments([x], axis))
 
 
-@pytest.mark.numerics
 def test_a_bright_line_does_not_mislead_the_sample():
     layer, optimizer = h.setup(0, (1, 999, 999, 3))
     (x,) = h.pieces([(1, 999, 999, 3)], mean=10.0)
@@ -98,8 +96,43 @@ def test_a_bright_line_does_not_mislead_the_sample():
     h.assert_statistics(layer, reference.moments([x]))
 
 
+def one_step(layer, x, mask, known):
+    """Updates the layer with the compiled kernels, or with plain ops if the sizes are unknown."""
+    axis = layer.axis % x.ndim
+    shape = [n if known or i == axis else None for i, n in enumerate(x.shape)]
+    spec = tf.TensorSpec(shape)
+    if mask is not None:
+        spec, x = (spec, tf.TensorSpec(shape[:axis] + shape[axis + 1 :], tf.bool)), (x, mask)
+    tf.function(h.trainer(0, layer, h.SGD(0.0), "eager").function, input_signature=[spec])(x)
+
+
+@pytest.mark.parametrize("known", [True, False], ids=["compiled", "ops"])
+@pytest.mark.parametrize("virtual_batch_size", [None, 3], ids=["mask", "short virtual batch"])
+def test_long_masked_batches_keep_their_precision(virtual_batch_size, known):
+    (x,) = h.pieces([(8, 8, 512, 512)], mean=1e3)
+    mask = None if virtual_batch_size else np.random.default_rng(0).random((8, 512, 512)) < 0.9
+    layer = h.built_layer(x.shape, axis=1, virtual_batch_size=virtual_batch_size)
+    one_step(layer, x, mask, known)
+    h.assert_statistics(layer, reference.moments([x], 1, [mask]))
+
+
+@pytest.mark.parametrize("known", [True, False], ids=["compiled", "ops"])
+@pytest.mark.parametrize("masked", [False, True])
+def test_data_that_misleads_the_sample(masked, known):
+    # Only the sampled rows are raised, by a different amount in each channel.
+    (x,) = h.pieces([(512, 197, 4)])
+    sampled = passes._sample(tf.range(512 * 197)[None, :, None]).numpy().ravel()
+    x.reshape(-1, 4)[sampled] += [30, 100, 1e3, 1e5]
+    mask = None
+    if masked:
+        # The mask hides them, so that the sample is empty, and the rest is far from 0.
+        x, mask = x + 1e4, ~np.isin(np.arange(512 * 197), sampled).reshape(512, 197)
+    layer = h.built_layer(x.shape)
+    one_step(layer, x, mask, known)
+    h.assert_statistics(layer, reference.moments([x], masks=[mask]))
+
+
 @pytest.mark.parametrize("steps", [1, 2])
-@pytest.mark.numerics
 def test_a_large_mean_costs_no_precision(steps):
     layer, optimizer = h.setup(2, (None, 3), {"gradient_accumulation_steps": steps})
     data = h.pieces([(33, 3)] * 2 * steps, mean=1e4)
@@ -112,7 +145,6 @@ def test_a_large_mean_costs_no_precision(steps):
 @pytest.mark.parametrize(
     ("axis", "mask_shape"), [(-1, (4, 5, 2)), (-1, (4,)), (-1, (1, 5)), (1, (4, 1, 2))]
 )
-@pytest.mark.numerics
 def test_masked_values_are_not_counted(axis, mask_shape):
     shape = (4, 5, 2, 3) if axis == -1 else (4, 3, 5, 2)
     layer, optimizer = h.setup(2, shape, axis=axis)
@@ -133,7 +165,6 @@ def test_the_mask_of_an_embedding_arrives():
 
 
 @pytest.mark.parametrize("mode", ["eager", "graph"])
-@pytest.mark.numerics
 def test_empty_replicas_and_single_values(mode):
     layer, optimizer = h.setup(2, (None, 3))
     train = h.trainer(2, layer, optimizer, mode)
@@ -147,7 +178,6 @@ def test_empty_replicas_and_single_values(mode):
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, 1e30])
-@pytest.mark.numerics
 def test_a_bad_value_leaves_only_its_layer_as_it_was(bad):
     with h.scope(2):
         layers, optimizer = [h.built_layer((None, 3)) for _ in range(2)], h.SGD(0.0)
@@ -253,7 +283,6 @@ def _splitting_trainer(replicas):
 
 @hypothesis.settings(max_examples=40)
 @hypothesis.given(st.data(), st.sampled_from([1, 2, 4]), st.integers(1, 3), st.integers(0, 99))
-@pytest.mark.numerics
 def test_any_split_gives_the_same_statistics(draws, replicas, micro_batches, seed):
     layer, optimizer, train = _splitting_trainer(replicas)
     x = np.concatenate(h.pieces([(10, 3)] * 4, seed=seed))

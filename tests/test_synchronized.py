@@ -10,7 +10,6 @@ from tests import harness as h
 from tests import reference
 from tests.test_layer import BETA, GAMMA, flatten, make
 
-pytestmark = pytest.mark.numerics
 SHAPES = [(3, 3, 3), (0, 2, 3), (1, 3, 3), (2, 3, 3)]
 
 

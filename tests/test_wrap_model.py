@@ -31,9 +31,7 @@ def experiment(scope, loss="mse", cls=keras.Sequential, **options):
         first, *rest = h.dense_model(synchronized=True, gamma_regularizer="l2").layers
         model = cls([keras.Input((3,)), first, *rest])
         optimizer = h.SGD(0.01, momentum=0.5, gradient_accumulation_steps=2)
-        (ksb.wrap_model(model) if scope else model).compile(
-            optimizer, loss, weighted_metrics=["mae"], **options
-        )
+        ksb.wrap_model(model).compile(optimizer, loss, weighted_metrics=["mae"], **options)
     steps = []
     record = keras.callbacks.LambdaCallback(on_batch_end=lambda batch, logs: steps.append(logs))
     history = model.fit(X, Y, 10, 2, 0, [record], shuffle=False, sample_weight=WEIGHTS).history

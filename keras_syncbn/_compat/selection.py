@@ -1,6 +1,8 @@
 """Imports the Keras that `tf.keras` stands for."""
 
+import importlib
 import os
+from typing import Any
 
 if os.environ.get("TF_USE_LEGACY_KERAS") in ("1", "true", "True"):
     import tf_keras as keras
@@ -14,3 +16,14 @@ if keras.backend.backend() != "tensorflow":
         f"keras_syncbn needs the TensorFlow backend, but Keras uses '{keras.backend.backend()}'. "
         "Set the environment variable KERAS_BACKEND=tensorflow before importing Keras."
     )
+
+
+def internal(module: str) -> Any:
+    """Imports a private module of the running Keras."""
+    return importlib.import_module(f"{keras.__name__}.src.{module}")
+
+
+def class_reference(cls: type) -> dict[str, Any]:
+    """Returns the entries by which Keras names a class in a saved config."""
+    reference = internal("saving.serialization_lib").serialize_with_public_class(cls)
+    return {key: reference[key] for key in ("module", "class_name", "registered_name")}

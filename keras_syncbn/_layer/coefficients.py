@@ -1,8 +1,4 @@
-"""The per-channel arithmetic between the sweeps.
-
-XLA repeats it for every value of the next sweep, so what normalizes stays in the sweeps' type. A
-mean is kept as two numbers, a center and a residual, and loses nothing by that.
-"""
+"""The affine maps of the forward and the backward pass, per channel."""
 
 from __future__ import annotations
 
@@ -10,131 +6,103 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from keras_syncbn import _carrier
-from keras_syncbn._layer.sweeps import Sums, spread
-from keras_syncbn._moments import Moments
+from keras_syncbn._layer import sources
+from keras_syncbn._layer.passes import by_channel, spread
+from keras_syncbn._statistics.memory import GradientUnits
+from keras_syncbn._statistics.payload import GradientSums
+
+
+class Renorm(NamedTuple):
+    """What batch renormalization corrects a batch's moments towards, and by how much at most."""
+
+    mean: tf.Tensor
+    stddev: tf.Tensor
+    rmin: float = 0.0
+    rmax: float = float("inf")
+    dmax: float = float("inf")
 
 
 class Scaling(NamedTuple):
-    """How one call normalizes: by (x - center - residual) * inverse_std."""
+    """A call computes xhat = (x - center - residual) * inverse_std, and y = gamma xhat + beta."""
 
     center: tf.Tensor
     residual: tf.Tensor
     inverse_std: tf.Tensor
     weight: tf.Tensor  # the share of each local value in the moments
-
-    def stack(self) -> tf.Tensor:
-        return tf.stack(self._replace(weight=tf.broadcast_to(self.weight, tf.shape(self.center))))
+    # Only a call with a memory keeps the number of values in its micro-batch.
+    count: tf.Tensor | None = None
+    # Only renormalization has these. It takes r xhat + d for xhat, and holds both constant.
+    r: tf.Tensor | None = None
+    d: tf.Tensor | None = None
 
     @classmethod
-    def unstack(cls, stacked: tf.Tensor) -> Scaling:
-        return cls(*tf.unstack(stacked))
+    def of(
+        cls, estimate: sources.Estimate, epsilon: float, renorm: Renorm | None, remembers: bool
+    ) -> Scaling:
+        center, residual, variance, weight, count = estimate
+        # Rounding can leave a variance just below 0. `abs` keeps a NaN on every device.
+        inverse_std = tf.math.rsqrt(tf.abs(variance) + epsilon)
+        if epsilon == 0:
+            # A call without data would otherwise have gradients of 0 * inf.
+            inverse_std = tf.where(count > 0, inverse_std, tf.zeros_like(inverse_std))
+        scaling = cls(center, residual, inverse_std, weight, count if remembers else None)
+        if renorm is None:
+            return scaling
+        stddev = tf.maximum(spread(renorm.stddev, center), epsilon**0.5)
+        r = tf.sqrt(tf.abs(variance) + epsilon) / stddev
+        d = ((center - spread(renorm.mean, center)) + residual) / stddev
+        return scaling._replace(
+            r=tf.clip_by_value(r, renorm.rmin, renorm.rmax),
+            d=tf.clip_by_value(d, -renorm.dmax, renorm.dmax),
+        )
+
+    def stack(self) -> StackedScaling:
+        present = {name: row for name, row in self._asdict().items() if row is not None}
+        for name in present.keys() & {"weight", "count"}:
+            present[name] = tf.broadcast_to(present[name], tf.shape(self.center))
+        return StackedScaling(tf.stack(list(present.values())), tuple(present))
+
+    def scale(self, gamma: tf.Tensor) -> tf.Tensor:
+        """Returns the slope of y in x."""
+        scale = self.inverse_std * spread(gamma, self.center)
+        return scale if self.r is None else scale * self.r
+
+    def forward(self, gamma: tf.Tensor, beta: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns the scale and the offset of `passes.outputs`."""
+        scale = self.scale(gamma)
+        offset = spread(beta, scale) - self.residual * scale
+        return scale, offset if self.d is None else offset + self.d * spread(gamma, scale)
+
+    def normalized_sums(self, sum_dy: tf.Tensor, sum_dy_centered: tf.Tensor) -> GradientSums:
+        """Takes the result of `passes.gradient_sums`."""
+        return GradientSums(sum_dy, (sum_dy_centered - self.residual * sum_dy) * self.inverse_std)
+
+    def backward(
+        self, gamma: tf.Tensor, pooled: GradientSums, memory: tf.Tensor | None, units: GradientUnits
+    ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        """Returns the scale, the slope and the intercept of `passes.input_gradient`."""
+        weight = self.weight
+        if memory is not None:
+            remembered = sources.read_memory(memory, self.center)
+            weight = tf.math.reciprocal_no_nan(self.count + remembered.gradient_count)
+            pooled = GradientSums(*map(tf.add, pooled, remembered.gradient_sums(self.count, units)))
+        slope = -weight * self.inverse_std * pooled.sum_dy_xhat
+        return self.scale(gamma), slope, -weight * pooled.sum_dy - slope * self.residual
+
+    def parameter_gradients(self, own: GradientSums, dtype: tf.DType) -> list[tf.Tensor]:
+        """Returns the gradients of gamma and beta, from the replica's own sums."""
+        of_gamma = own.sum_dy_xhat
+        if self.r is not None:
+            of_gamma = of_gamma * self.r + own.sum_dy * self.d
+        parts = of_gamma, own.sum_dy
+        return [tf.cast(tf.reduce_sum(by_channel(part), 0), dtype) for part in parts]
 
 
-class Pooling(NamedTuple):
-    """Which replicas' moments normalize a replica."""
+class StackedScaling(NamedTuple):
+    """A `Scaling` as one tensor, since each result of a kernel costs XLA a program."""
 
-    group_size: int
-    equal: bool
+    rows: tf.Tensor
+    names: tuple[str, ...]
 
-
-def moments(sums: Sums) -> Moments:
-    """Of each virtual batch, with the shape (virtual batches, channels)."""
-    parts = Moments.from_sums(*(tf.cast(part, tf.float64) for part in sums))
-    return Moments(*map(_by_channel, parts))
-
-
-def pseudo_gradients(parts: Moments, moving_mean: tf.Tensor) -> tf.Tensor:
-    alone = parts.mean.shape[0] == 1
-    whole = Moments(*(tf.squeeze(part, 0) for part in parts)) if alone else parts.merged()
-    return _carrier.encode(whole, moving_mean)
-
-
-def local(sums: Sums, epsilon: float) -> Scaling:
-    """Each virtual batch, or else the whole input, is normalized by its own moments."""
-    weight = tf.math.reciprocal_no_nan(tf.cast(sums.count, sums.first.dtype))
-    residual = sums.first * weight
-    variance = sums.second * weight - tf.square(residual)
-    return Scaling(sums.origin, residual, _inverse_std(variance, epsilon, weight), weight)
-
-
-def pack(sums: Sums) -> tf.Tensor:
-    """What a replica tells the others."""
-    count = tf.broadcast_to(tf.cast(sums.count, sums.first.dtype), tf.shape(sums.first))
-    return tf.stack(sums._replace(count=count))
-
-
-def synchronized(
-    gathered: tf.Tensor, replica: tf.Tensor, pooling: Pooling, epsilon: float
-) -> tuple[Scaling, Moments]:
-    """A replica's scaling by its group's moments, and its part in the statistics."""
-    own = Sums(*tf.unstack(gathered[replica]))
-    counts = gathered[:, 1]
-    if pooling.group_size < gathered.shape[0]:
-        start = replica // pooling.group_size * pooling.group_size
-        gathered = tf.gather(gathered, start + tf.range(pooling.group_size))
-    origin, count, first, second = tf.unstack(gathered, axis=1)
-    residual = tf.math.divide_no_nan(first, count)
-    variance = tf.math.divide_no_nan(second, count) - tf.square(residual)
-
-    def votes(count: tf.Tensor) -> tf.Tensor:
-        return tf.sign(count) if pooling.equal else count
-
-    all_votes = tf.reduce_sum(votes(count), 0)
-    shares = tf.math.divide_no_nan(votes(count), all_votes)
-    center = tf.reduce_sum(shares * origin, 0)
-    offsets = (origin - center) + residual
-    residual = tf.reduce_sum(shares * offsets, 0)
-    variance = tf.reduce_sum(shares * (variance + tf.square(offsets - residual)), 0)
-    weight = tf.math.divide_no_nan(votes(own.count), own.count * all_votes)
-    scaling = Scaling(center, residual, _inverse_std(variance, epsilon, all_votes), weight)
-    return scaling, _equalized(moments(own), counts) if pooling.equal else moments(own)
-
-
-def forward(scaling: Scaling, gamma: tf.Tensor, beta: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """The scale and offset of `sweeps.outputs`."""
-    scale = _scale(scaling, gamma)
-    return scale, spread(beta, scale) - scaling.residual * scale
-
-
-def backward(
-    scaling: Scaling, gamma: tf.Tensor, plain: tf.Tensor, product: tf.Tensor
-) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-    """The scale, slope and intercept of `sweeps.input_gradient`, from the group's gradient sums."""
-    slope = -scaling.weight * scaling.inverse_std * _of_gamma(scaling, plain, product)
-    return _scale(scaling, gamma), slope, -scaling.weight * plain - slope * scaling.residual
-
-
-def parameter_gradients(
-    scaling: Scaling, dtype: tf.DType, plain: tf.Tensor, product: tf.Tensor
-) -> list[tf.Tensor]:
-    """Of gamma and beta, from the replica's own gradient sums."""
-    parts = _of_gamma(scaling, plain, product), plain
-    return [tf.cast(tf.reduce_sum(_by_channel(part), 0), dtype) for part in parts]
-
-
-def _of_gamma(scaling: Scaling, plain: tf.Tensor, product: tf.Tensor) -> tf.Tensor:
-    return (product - scaling.residual * plain) * scaling.inverse_std
-
-
-def _scale(scaling: Scaling, gamma: tf.Tensor) -> tf.Tensor:
-    return scaling.inverse_std * spread(gamma, scaling.inverse_std)
-
-
-def _inverse_std(variance: tf.Tensor, epsilon: float, filled: tf.Tensor) -> tf.Tensor:
-    # Rounding can leave a variance just below 0. `abs` keeps a NaN on every device.
-    inverse = tf.math.rsqrt(tf.abs(variance) + epsilon)
-    # With epsilon 0, no data would otherwise give gradients of 0 * inf.
-    return inverse if epsilon > 0 else tf.where(filled > 0, inverse, tf.zeros_like(inverse))
-
-
-def _equalized(own: Moments, counts: tf.Tensor) -> Moments:
-    """Shares the total count evenly among the replicas that are not empty."""
-    counts = tf.cast(counts, tf.float64)
-    share = tf.math.divide_no_nan(tf.reduce_sum(counts, 0), tf.reduce_sum(tf.sign(counts), 0))
-    count = tf.sign(own.count) * _by_channel(share)
-    return Moments(count, own.mean, own.variance() * count)
-
-
-def _by_channel(values: tf.Tensor) -> tf.Tensor:
-    return tf.reshape(values, [-1, values.shape[2]])
+    def unstack(self) -> Scaling:
+        return Scaling(**dict(zip(self.names, tf.unstack(self.rows))))

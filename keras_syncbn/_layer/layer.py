@@ -1,5 +1,6 @@
 """The Keras layer."""
 
+import dataclasses
 import numbers
 from collections.abc import MutableMapping, Sequence
 from typing import Any
@@ -7,20 +8,22 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_syncbn import _carrier, _collectives, _compat
+from keras_syncbn import _collectives, _compat
 from keras_syncbn._compat import keras
-from keras_syncbn._layer import layout
-from keras_syncbn._layer.options import NAMES, Options
-from keras_syncbn._layer.training import normalize, vectorized_map_error
-from keras_syncbn._moments import work_dtype
+from keras_syncbn._layer import layout, weights
+from keras_syncbn._layer.options import LayerOptions
+from keras_syncbn._layer.training import check_traceable, normalize
+from keras_syncbn._statistics import ownership
+from keras_syncbn._statistics.delivery import Delivery
+from keras_syncbn._statistics.moments import work_dtype
 
 
 @keras.utils.register_keras_serializable(package="keras_syncbn")
 class BatchNormReplica(keras.layers.BatchNormalization):
     """Batch normalization whose moving statistics are those of the whole batch.
 
-    The layer never assigns its statistics. It hands its moments to the optimizer as their
-    gradients, so it must be trained by one from `wrap_optimizer`. That optimizer pools, by
+    By default the layer never assigns its statistics. It hands its moments to the optimizer as
+    their gradients, so it must be trained by one from `wrap_optimizer`. That optimizer pools, by
     count, the unmasked values of all the training-mode calls whose gradients reach it in one
     update, on all replicas and in all micro-batches. With N of them per channel, and their mean
     and biased variance, it sets:
@@ -28,10 +31,10 @@ class BatchNormReplica(keras.layers.BatchNormalization):
         moving_mean     = momentum * moving_mean     + (1 - momentum) * mean
         moving_variance = momentum * moving_variance + (1 - momentum) * variance * N / (N - 1)
 
-    If N is 0, or a moment is not finite, the statistics stay as they were. Nothing normalizes
-    across accumulated micro-batches.
+    If N is 0, or a moment is not finite, the statistics stay as they were. With `renorm=True`,
+    Keras's formulas for renormalization take the same pooled moments.
 
-    It takes the arguments of `keras.layers.BatchNormalization`, except `renorm=True`, and:
+    It takes the arguments of `keras.layers.BatchNormalization`, and:
 
     Args:
         synchronized: Normalize with the moments of all replicas, not each with its own.
@@ -40,6 +43,11 @@ class BatchNormReplica(keras.layers.BatchNormalization):
             a call, in the moving statistics too. `"count"` weighs by the number of values.
         virtual_batch_size: Without `synchronized`, normalize each run of this many rows alone.
         unbiased: Whether to apply N / (N - 1), which is 1 when N is 1.
+        updates: With `"call"`, each training-mode call updates the statistics itself, pooled over
+            the replicas. The weights are then the stock layer's, and any optimizer will do.
+        accumulated: Normalize each micro-batch together with a decaying memory of the earlier
+            ones, on all replicas. This approximates one batch of all the optimizer's
+            `gradient_accumulation_steps` micro-batches.
 
     Example:
         >>> from keras_syncbn import wrap_optimizer
@@ -52,7 +60,9 @@ class BatchNormReplica(keras.layers.BatchNormalization):
         [3.0]
     """
 
-    last_call_trained = False
+    updates = "optimizer"  # This hides a deprecated property of Keras 2.
+    carrier: Any = None
+    held_memory: weights.HeldMemory | None = None
 
     def __init__(
         self,
@@ -78,12 +88,25 @@ class BatchNormReplica(keras.layers.BatchNormalization):
         weighting: str = "count",
         virtual_batch_size: int | None = None,
         unbiased: bool = True,
+        updates: str = "optimizer",
+        accumulated: bool = False,
         **kwargs: Any,
     ) -> None:
-        options = Options(
-            momentum, epsilon, synchronized, group_size, weighting, virtual_batch_size, unbiased
+        options = LayerOptions(
+            momentum=momentum,
+            epsilon=epsilon,
+            synchronized=synchronized,
+            group_size=group_size,
+            weighting=weighting,
+            virtual_batch_size=virtual_batch_size,
+            unbiased=unbiased,
+            updates=updates,
+            accumulated=accumulated,
+            renorm=renorm,
+            renorm_clipping=renorm_clipping,
+            renorm_momentum=renorm_momentum,
         )
-        check_stock_features(renorm, kwargs.get("adjustment"))
+        refuse_adjustment(kwargs.get("adjustment"))
         super().__init__(
             axis=single_axis(axis),
             center=center,
@@ -99,8 +122,11 @@ class BatchNormReplica(keras.layers.BatchNormalization):
             **kwargs,
         )
         options.apply_to(self)
-        self.renorm_clipping = renorm_clipping
-        self.renorm_momentum = renorm_momentum
+
+    @property
+    def delivery(self) -> Delivery:
+        # It is made on demand, because a converted layer has never run this class's `__init__`.
+        return vars(self).get("_delivery") or vars(self).setdefault("_delivery", Delivery())
 
     def build(self, input_shape: Sequence[int | None]) -> None:
         _collectives.check_strategy()
@@ -116,21 +142,12 @@ class BatchNormReplica(keras.layers.BatchNormalization):
                 f"Layer '{self.name}' needs the size of its channel `axis`, but axis={self.axis} "
                 f"of the input shape {shape} is unknown. Fix that size, or name another axis."
             )
-        Options.of(self).check_axis(self.axis % len(shape))
+        LayerOptions.of(self).check_axis(self.axis % len(shape))
         self.gamma = _compat.layers.add_parameter(self, "gamma", channels) if self.scale else None
         self.beta = _compat.layers.add_parameter(self, "beta", channels) if self.center else None
-        self._add_statistics(channels)
+        weights.add_statistics(self, channels)
         self.input_spec = keras.layers.InputSpec(ndim=len(shape), axes={self.axis: channels})
         self.built = True
-
-    def _add_statistics(self, channels: int) -> None:
-        dtype = work_dtype(self.dtype).name
-        for name, shape, initializer in (
-            ("moving_mean", (channels,), self.moving_mean_initializer),
-            ("moving_variance", (channels,), self.moving_variance_initializer),
-            ("carrier", (_carrier.ROWS, channels), "zeros"),
-        ):
-            _compat.layers.add_statistic(self, name, shape, initializer, dtype)
 
     @tf.autograph.experimental.do_not_convert
     def call(self, inputs: tf.Tensor, training: Any = None, mask: Any = None) -> tf.Tensor:
@@ -155,10 +172,12 @@ class BatchNormReplica(keras.layers.BatchNormalization):
         return tf.cast(outputs, self.compute_dtype)
 
     def _train(self, inputs: tf.Tensor, mask: tf.Tensor | None, axis: int) -> tf.Tensor:
-        _collectives.check_strategy()
-        if _compat.in_vectorized_map():
-            raise vectorized_map_error(self)
-        self.last_call_trained = True
+        check_traceable(self)
+        if self.updates == "optimizer":
+            self.delivery.note_training_call(self)
+            for parameter in (self.gamma, self.beta):
+                if parameter is not None:
+                    ownership.mark_parameter(parameter, self)
         channels, dtype = inputs.shape[axis], self.moving_mean.dtype
         gamma, beta = (
             None if weight is None else tf.convert_to_tensor(_compat.layers.raw(weight))
@@ -168,25 +187,25 @@ class BatchNormReplica(keras.layers.BatchNormalization):
             gamma = tf.ones(channels, dtype if beta is None else beta.dtype)
         if beta is None:
             beta = tf.zeros_like(gamma)
-        return normalize(self, Options.of(self), inputs, mask, axis, gamma, beta)
+        return normalize(self, inputs, mask, axis, gamma, beta)
 
     def _infer(self, inputs: tf.Tensor, axis: int) -> tf.Tensor:
-        """Plain ops, as in the stock layer, so that exporters and converters can fold them."""
-        self.last_call_trained = False
+        """Uses plain ops, like the stock layer, so that exporters and converters can fold them."""
+        self.delivery.last_call_trained = False
         dtype = work_dtype(inputs.dtype)
 
         def read(weight: Any) -> tf.Tensor | None:
             if weight is None:
                 return None
             value = tf.cast(tf.convert_to_tensor(_compat.layers.raw(weight)), dtype)
-            if _carrier.is_statistic(weight):
+            if ownership.is_statistic(weight):
                 value = tf.stop_gradient(value)
             if axis == inputs.shape.rank - 1:
                 return value
             return tf.reshape(value, self._channel_shape(inputs, axis, 1))
 
-        weights = map(read, (self.moving_mean, self.moving_variance, self.beta, self.gamma))
-        outputs = tf.nn.batch_normalization(tf.cast(inputs, dtype), *weights, self.epsilon)
+        values = map(read, (self.moving_mean, self.moving_variance, self.beta, self.gamma))
+        outputs = tf.nn.batch_normalization(tf.cast(inputs, dtype), *values, self.epsilon)
         return tf.cast(outputs, inputs.dtype)
 
     def _channel_shape(self, inputs: tf.Tensor, axis: int, other: int | None) -> list[int | None]:
@@ -194,31 +213,33 @@ class BatchNormReplica(keras.layers.BatchNormalization):
         return [channels if i == axis else other for i in range(inputs.shape.rank)]
 
     def set_weights(self, weights: Sequence[np.ndarray]) -> None:
-        """Takes this layer's list of weights, or a stock layer's, which lacks the last."""
-        if self.built and len(weights) == len(self.weights) - 1:
-            weights = [*weights, self.carrier.numpy()]
+        """Takes this layer's list of weights, or a stock layer's, which lacks the carrier."""
+        if self.carrier is not None and len(weights) == len(self.weights) - 1:
+            given = iter(weights)
+            weights = [w.numpy() if w is self.carrier else next(given) for w in self.weights]
         super().set_weights(weights)
 
     def save_own_variables(self, store: MutableMapping[str, Any]) -> None:
-        for index, weight in enumerate(self.weights[:-1]):
+        for index, weight in enumerate(weights.saved_weights(self)):
             store[str(index)] = weight.numpy()
 
     def load_own_variables(self, store: MutableMapping[str, Any]) -> None:
-        expected, found = len(self.weights[:-1]), len(store.keys())
-        if found != expected:
+        expected, found = weights.saved_weights(self), len(store.keys())
+        if found != len(expected):
             raise ValueError(
-                f"Layer '{self.name}' has {expected} weights to load, but the file holds {found} "
-                "for it. Build the model first, and load a stock model's file before `convert`."
+                f"Layer '{self.name}' has {len(expected)} weights to load, but the file holds "
+                f"{found} for it. Build the model first. To load a stock model's file, call "
+                "`load_weights` on a model that `convert` or `wrap_model` has returned."
             )
-        if found:
-            self.set_weights([np.asarray(store[str(index)]) for index in range(found)])
+        for index, weight in enumerate(expected):
+            weight.assign(np.asarray(store[str(index)]))
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), **{name: getattr(self, name) for name in NAMES}}
+        return {**super().get_config(), **dataclasses.asdict(LayerOptions.of(self))}
 
 
 def single_axis(axis: Any) -> int:
-    """Keras 2 spells one axis as a list of one."""
+    """Returns the axis as an integer. Keras 2 spells it as a list of one."""
     if isinstance(axis, Sequence) and len(axis) == 1:
         axis = axis[0]
     if isinstance(axis, bool) or not isinstance(axis, numbers.Integral):
@@ -226,9 +247,8 @@ def single_axis(axis: Any) -> int:
     return int(axis)
 
 
-def check_stock_features(renorm: bool, adjustment: object) -> None:
-    for name, used in (("renorm", renorm), ("adjustment", adjustment is not None)):
-        if used:
-            raise ValueError(
-                f"BatchNormReplica does not support `{name}`. Drop it, or keep the stock layer."
-            )
+def refuse_adjustment(adjustment: object) -> None:
+    if adjustment is not None:
+        raise ValueError(
+            "BatchNormReplica does not support `adjustment`. Drop it, or keep the stock layer."
+        )

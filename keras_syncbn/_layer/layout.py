@@ -1,4 +1,4 @@
-"""Brings an input of any rank and axis, and its mask, into the shape that the sweeps take."""
+"""Brings an input of any rank and axis, and its mask, into the shape that `passes` describes."""
 
 import math
 from typing import Any

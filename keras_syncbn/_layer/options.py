@@ -1,16 +1,19 @@
-"""The layer's settings that do not shape its weights."""
+"""The layer's settings that `convert` can change."""
 
 from __future__ import annotations
 
 import dataclasses
 import sys
+from collections.abc import Mapping
 
 from keras_syncbn import _checks
 
+_CLIPPING_KEYS = ("rmin", "rmax", "dmax")
+
 
 @dataclasses.dataclass
-class Options:
-    """Checked on creation, singly and together."""
+class LayerOptions:
+    """The settings are checked on creation, singly and together."""
 
     momentum: float = 0.99
     epsilon: float = 1e-3
@@ -19,6 +22,11 @@ class Options:
     weighting: str = "count"
     virtual_batch_size: int | None = None
     unbiased: bool = True
+    updates: str = "optimizer"
+    accumulated: bool = False
+    renorm: bool = False
+    renorm_clipping: Mapping[str, float] | None = None
+    renorm_momentum: float = 0.99
 
     def __post_init__(self) -> None:
         self.momentum = _checks.number("momentum", self.momentum, 1)
@@ -30,22 +38,48 @@ class Options:
             "virtual_batch_size", self.virtual_batch_size
         )
         self.unbiased = _checks.flag("unbiased", self.unbiased)
-        if self.synchronized and self.virtual_batch_size is not None:
+        self.updates = _checks.choice("updates", self.updates, ("optimizer", "call"))
+        self.accumulated = _checks.flag("accumulated", self.accumulated)
+        self.renorm = bool(self.renorm)
+        if self.renorm:
+            self.renorm_momentum = _checks.number("renorm_momentum", self.renorm_momentum, 1)
+            self.renorm_clipping = _checked_clipping(self.renorm_clipping)
+        elif isinstance(self.renorm_clipping, Mapping):
+            self.renorm_clipping = dict(self.renorm_clipping)  # Keras has wrapped it for tracking.
+        self._check_together()
+        self.synchronized |= self.accumulated
+
+    def _check_together(self) -> None:
+        if self.accumulated:
+            for name in self._changed(
+                "group_size", "weighting", "virtual_batch_size", "renorm", "updates"
+            ):
+                raise ValueError(
+                    f"`{name}={getattr(self, name)!r}` and `accumulated=True` exclude each other. "
+                    "The latter normalizes with a memory of all replicas' micro-batches, which the "
+                    "optimizer writes. Drop one of them."
+                )
+        elif self.synchronized and self.virtual_batch_size is not None:
             raise ValueError(
                 "`virtual_batch_size` splits a replica's batch and `synchronized=True` joins the "
                 "replicas' batches, so they exclude each other. Drop one of them."
             )
-        for name, default in (("group_size", None), ("weighting", "count")):
-            if not self.synchronized and getattr(self, name) != default:
+        elif not self.synchronized:
+            for name in self._changed("group_size", "weighting"):
                 raise ValueError(
                     f"`{name}={getattr(self, name)!r}` applies only with `synchronized=True`. "
                     f"Set that, or drop `{name}`."
                 )
 
+    def _changed(self, *names: str) -> list[str]:
+        return [name for name in names if getattr(self, name) != getattr(LayerOptions, name)]
+
     @classmethod
-    def of(cls, layer: object, **changes: object) -> Options:
-        """The settings of a layer, stock or not, with some changed."""
-        held = {name: getattr(layer, name) for name in NAMES if hasattr(layer, name)}
+    def of(cls, layer: object, **changes: object) -> LayerOptions:
+        """Returns the settings of a layer, stock or not, with some of them changed."""
+        # A stock Keras 2 layer has a property `updates` that means something else.
+        names = (name for name in NAMES if name != "updates" or name in vars(layer))
+        held = {name: getattr(layer, name) for name in names if hasattr(layer, name)}
         return cls(**{**held, **changes})
 
     def check_axis(self, axis: int) -> None:
@@ -60,4 +94,21 @@ class Options:
             setattr(layer, name, getattr(self, name))
 
 
-NAMES = tuple(field.name for field in dataclasses.fields(Options))
+NAMES = tuple(field.name for field in dataclasses.fields(LayerOptions))
+
+
+def _checked_clipping(clipping: Mapping[str, float] | None) -> dict[str, float]:
+    clipping = clipping or {}
+    if not isinstance(clipping, Mapping) or set(clipping) - set(_CLIPPING_KEYS):
+        raise ValueError(
+            f"`renorm_clipping` must be a dict with some of the keys {_CLIPPING_KEYS}. "
+            f"Received: renorm_clipping={clipping!r}"
+        )
+    limits = {
+        key: _checks.number(f"renorm_clipping[{key!r}]", limit, float("inf"))
+        for key, limit in clipping.items()
+        if limit is not None
+    }
+    if limits.get("rmin", 0) > limits.get("rmax", float("inf")):
+        raise ValueError(f"`renorm_clipping` needs rmin <= rmax. Received: {limits}")
+    return limits

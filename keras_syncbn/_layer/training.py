@@ -1,131 +1,139 @@
-"""A training-mode call: the forward pass, and the hand-written backward pass."""
+"""A training-mode call: it normalizes, and passes its moments on to the moving statistics."""
 
-from __future__ import annotations
-
-import dataclasses
+import functools
 from typing import Any
 
 import tensorflow as tf
 
-from keras_syncbn import _carrier, _collectives
-from keras_syncbn._layer import coefficients, dispatch, kernels, sweeps
+from keras_syncbn import _collectives, _compat
+from keras_syncbn._compat import tf_internals
+from keras_syncbn._layer import dispatch, gradients, kernels, reports, sources
+from keras_syncbn._layer.coefficients import Renorm
 from keras_syncbn._layer.layout import Layout
-from keras_syncbn._layer.options import Options
-from keras_syncbn._layer.totals import total
-from keras_syncbn._moments import Moments
+from keras_syncbn._layer.options import LayerOptions
+from keras_syncbn._statistics.memory import GradientUnits
+from keras_syncbn._statistics.moments import Moments
+from keras_syncbn._statistics.rules import Settings, rule_of
 
 
-def vectorized_map_error(layer: _carrier.Owner) -> ValueError:
-    return ValueError(
-        f"Layer '{layer.name}' cannot train inside `tf.vectorized_map`, which drops custom "
-        "gradients. `TimeDistributed` uses it when the time axis is unknown. Apply the layer "
-        "directly to the whole input: it takes any rank."
-    )
+def check_traceable(layer: Any) -> None:
+    _collectives.check_strategy()
+    if _compat.in_vectorized_map():
+        raise ValueError(
+            f"Layer '{layer.name}' cannot train inside `tf.vectorized_map`, which drops custom "
+            "gradients. `TimeDistributed` uses it when the time axis is unknown. Apply the layer "
+            "directly to the whole input: it takes any rank."
+        )
 
 
 def measure(inputs: tf.Tensor, mask: tf.Tensor | None, axis: int) -> Moments:
-    """The per-channel moments of an input's unmasked values."""
+    """Returns the per-channel moments of an input's unmasked values."""
     layout = Layout(inputs, axis)
     run = dispatch.choose(inputs, axis)
-    parts = run(kernels.moments, layout.fold(inputs), layout.fold_mask(mask))
-    return Moments(*(part[0] for part in parts))
+    return Moments(*tf.unstack(run(kernels.moments, layout.fold(inputs), layout.fold_mask(mask))))
 
 
 def normalize(
-    layer: _carrier.Owner,
-    options: Options,
+    layer: Any,
     inputs: tf.Tensor,
     mask: tf.Tensor | None,
     axis: int,
     gamma: tf.Tensor,
     beta: tf.Tensor,
 ) -> tf.Tensor:
-    """Normalizes by the batch's moments, and emits them as the layer's pseudo-gradients."""
-    group_size = _collectives.resolve_group_size(options.group_size) if options.synchronized else 1
+    """Normalizes by the batch's moments, and emits them or updates the statistics with them."""
+    options = LayerOptions.of(layer)
     layout = Layout(inputs, axis, options.virtual_batch_size)
     run = dispatch.choose(inputs, axis)
-    mask = layout.fold_mask(mask)
-    watched = layout.fold(inputs)
+    watched, mask = layout.fold(inputs), layout.fold_mask(mask)
 
     # A tape that saw the kernels would keep their intermediate values.
-    x, *weights = map(tf.stop_gradient, (watched, gamma, beta, _carrier.statistics_of(layer)[0]))
-    equal = options.weighting == "equal"
-    if group_size > 1 or (equal and _collectives.replica_count() > 1):
-        y, scaling, pseudo_gradients = run(
-            kernels.synchronized_forward,
-            x,
-            _collectives.gather(run(kernels.packed_sums, x, mask)),
-            _collectives.replica_id(),
-            coefficients.Pooling(group_size, equal),
-            options.epsilon,
-            *weights,
-        )
+    x = tf.stop_gradient(watched)
+    group = _group(options, run, x, mask)
+    normalizer = kernels.Normalizer(
+        options.epsilon,
+        tf.stop_gradient(gamma),
+        tf.stop_gradient(beta),
+        group,
+        _memory(layer),
+        _renorm(layer, options),
+    )
+    forward = functools.partial(run, kernels.forward, x, mask, normalizer)
+    if options.updates == "call":
+        y, scaling = _updating(layer, forward, pooled=bool(group) or _alone())
+        emitted = [watched]
     else:
-        y, scaling, pseudo_gradients = run(kernels.forward, x, mask, options.epsilon, *weights)
-    call = _Call(run, mask, scaling, options.epsilon, group_size)
+        # A memory needs all replicas' moments, and the optimizer must not communicate for it.
+        report = reports.AsPayload(_read(layer.moving_mean), of_all=options.accumulated)
+        y, scaling, rows = forward(report)
+        emitted = gradients.emit(watched, layer, rows)
 
-    @tf.custom_gradient
-    def normalized(x: tf.Tensor, gamma: tf.Tensor, _beta: tf.Tensor) -> tuple[tf.Tensor, Any]:
-        return y, lambda dy: call.gradients(x, gamma, tf.convert_to_tensor(dy))
+    kept = kernels.Kept(mask, scaling, normalizer.memory)
+    units = functools.partial(_gradient_units, layer)
+    backward_pass = gradients.BackwardPass(run, kept, group.size if group else 1, units)
+    source, *extra = emitted
+    if not tf.executing_eagerly() and tf_internals.have_tangents([source, gamma, beta]):
+        # In a graph, forward-mode differentiation follows the ops and ignores a custom gradient.
+        y = backward_pass.followed_outputs(source, gamma, beta)
 
-    return layout.unfold(normalized(_carrier.emit(watched, layer, pseudo_gradients), gamma, beta))
+    def backward(dy: tf.Tensor) -> list[tf.Tensor | None]:
+        *found, sums = backward_pass(source, gamma, dy)
+        return found + [None if sums is None else tf.cast(sums, e.dtype) for e in extra]
+
+    return layout.unfold(gradients.with_gradient(y, [source, gamma, beta, *extra], backward))
 
 
-@dataclasses.dataclass(frozen=True)
-class _Call:
-    """All that the backward pass keeps, besides the input."""
+def _alone() -> bool:
+    return _collectives.replica_count() == 1
 
-    run: dispatch.Runner
-    mask: tf.Tensor | None
-    scaling: tf.Tensor  # stacked
-    epsilon: float
-    group_size: int
 
-    def gradients(self, x: tf.Tensor, gamma: tf.Tensor, dy: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        """The gradients of x, gamma and beta, which are differentiable in their turn."""
+def _group(
+    options: LayerOptions, run: dispatch.Runner, x: tf.Tensor, mask: tf.Tensor | None
+) -> sources.Group | None:
+    """Exchanges sums with the other replicas, if the call depends on them."""
+    size = _collectives.resolve_group_size(options.group_size) if options.synchronized else 1
+    equal = options.weighting == "equal"
+    if _alone() or (size == 1 and not equal):
+        return None
+    gathered = _collectives.gather(run(kernels.packed_sums, x, mask))
+    return sources.Group(gathered, _collectives.replica_id(), size, equal)
 
-        # The second order may be traced where the forward pass's own tensors are out of reach.
-        mask = None if self.mask is None else tf.identity(self.mask)
-        call = dataclasses.replace(self, mask=mask, scaling=tf.identity(self.scaling))
 
-        @tf.custom_gradient
-        def backward(*inputs: tf.Tensor) -> tuple[tuple[tf.Tensor, ...], Any]:
-            first = call._first_order(*map(tf.stop_gradient, inputs))
-            return first, lambda *upstream: call._second_order(inputs, upstream)
+def _memory(layer: Any) -> tf.Tensor | None:
+    # A SavedModel does not hold the memory, which is the optimizer's.
+    if layer.held_memory is None or tf_internals.in_saved_model():
+        return None
+    return _read(layer.held_memory.variable)
 
-        dy.set_shape(x.shape)
-        return backward(tf.identity(x), tf.identity(gamma), dy)
 
-    def _pool(self, sums: tf.Tensor) -> tf.Tensor:
-        if self.group_size == 1:
-            return sums
-        return _collectives.all_reduce(sums, group_size=self.group_size)
+def _renorm(layer: Any, options: LayerOptions) -> Renorm | None:
+    if not options.renorm:
+        return None
+    limits = options.renorm_clipping or {}
+    return Renorm(_read(layer.renorm_mean), _read(layer.renorm_stddev), **limits)
 
-    def _first_order(self, x: tf.Tensor, gamma: tf.Tensor, dy: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        inputs, scaling = (x, dy, self.mask), self.scaling
-        if self.group_size == 1:
-            return self.run(kernels.backward, *inputs, gamma, scaling)
-        sums = self.run(kernels.gradient_sums, *inputs, scaling)
-        pooled = self._pool(sums)
-        return self.run(kernels.synchronized_backward, *inputs, gamma, sums, pooled, scaling)
 
-    def _second_order(
-        self, inputs: tuple[tf.Tensor, ...], upstream: tuple[tf.Tensor, ...]
-    ) -> list[tf.Tensor]:
-        """Differentiates the textbook formula twice: rare enough to leave to the tape."""
-        x, gamma, dy = inputs
-        center, _, _, weight = coefficients.Scaling.unstack(self.scaling)
-        beta = tf.zeros_like(gamma)
-        with tf.GradientTape(watch_accessed_variables=False) as outer:
-            outer.watch(inputs)
-            with tf.GradientTape(watch_accessed_variables=False) as inner:
-                inner.watch((x, gamma, beta))
-                centered = tf.cast(x, center.dtype) - center
-                centered, live_dy = sweeps.live_values(centered, dy, self.mask)
-                counted = sweeps.only(self.mask, centered)
-                sums = tf.stack([total(counted), total(tf.square(counted))])
-                mean, square = tf.unstack(self._pool(sums * weight))
-                y = (centered - mean) * tf.math.rsqrt(square - tf.square(mean) + self.epsilon)
-                y = y * sweeps.spread(gamma, y) + sweeps.spread(beta, y)
-            first = inner.gradient(y, (x, gamma, beta), live_dy)
-        return outer.gradient(first, list(inputs), list(map(tf.convert_to_tensor, upstream)))
+def _gradient_units(layer: Any) -> GradientUnits:
+    optimizer = layer.delivery.receiver
+    if optimizer is None or not layer.accumulated:
+        return GradientUnits()
+    return optimizer._syncbn.gradient_units()
+
+
+def _updating(layer: Any, forward: Any, pooled: bool) -> tuple[Any, Any]:
+    """Runs `forward` and updates the statistics. `pooled` says that it sees all the replicas."""
+    rule = rule_of(layer)
+    variables = [_compat.layers.raw(getattr(layer, name)) for name in rule.names]
+    update = reports.AsStatistics(rule, Settings.of(layer), tuple(map(_read, variables)))
+    if pooled:
+        y, scaling, new = forward(update)
+    else:
+        y, scaling, own = forward(reports.AsMoments())
+        new = update(Moments(*tf.unstack(_collectives.gather(own), axis=1)).merged())
+    for name, value in zip(rule.names, tf.unstack(new)):
+        getattr(layer, name).assign(value)
+    return y, scaling
+
+
+def _read(variable: Any) -> tf.Tensor:
+    return tf.stop_gradient(_compat.layers.raw(variable))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from keras_syncbn._compat import keras
-from keras_syncbn._models.survey import Finding, survey
+from keras_syncbn._models.measuring import Measurement, MomentMeter
 
 _HEADER = ("layer", "mean error (std)", "variance ratio", "values", "mode")
 
@@ -123,11 +123,11 @@ def audit(
         >>> worst.mean_error, worst.variance_ratio
         (3.0, 0.25)
     """
-    rows = map(_compare, survey("audit", model, data, steps, batch_size, verbose))
+    rows = map(_compare, MomentMeter("audit", model, data, steps, batch_size).run(verbose))
     return Audit(tuple(sorted(rows, key=lambda row: -row.severity)))
 
 
-def _compare(found: Finding) -> LayerAudit:
+def _compare(found: Measurement) -> LayerAudit:
     layer = found.layer
     mean, variance = (
         weight.numpy().astype(np.float64).ravel()

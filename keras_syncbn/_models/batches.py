@@ -1,4 +1,4 @@
-"""Users' data as a stream of a model's inputs."""
+"""Turns users' data into a stream of a model's inputs."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,7 +13,7 @@ from keras_syncbn._compat import keras
 def distribute(
     model: Any, data: Any, steps: int | None, batch_size: int | None
 ) -> tuple[Any, int | None]:
-    """A distributed dataset of batches as `fit` takes them, and how many to use, if known."""
+    """Returns a distributed dataset of batches, and how many of them to use if that is known."""
     steps = _checks.optional_count("steps", steps)
     batch_size = _checks.optional_count("batch_size", batch_size)
     batched = (tf.data.Dataset, tf.distribute.DistributedDataset, keras.utils.Sequence)
@@ -57,7 +57,7 @@ def _from_arrays(data: Any, batch_size: int) -> tf.data.Dataset:
         raise ValueError(f"The arrays in `data` must have equally many rows. Received: {lengths}")
 
     def batch(index: int) -> Any:
-        # Slices, since `from_tensor_slices` would copy all the data.
+        # The arrays are sliced here, since `from_tensor_slices` would copy all the data.
         rows = slice(index * batch_size, (index + 1) * batch_size)
         return (tf.nest.map_structure(lambda array: np.asarray(array[rows]), data),)
 

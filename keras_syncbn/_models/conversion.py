@@ -6,7 +6,7 @@ from keras_syncbn import _compat
 from keras_syncbn._compat import keras
 from keras_syncbn._layer.layer import BatchNormReplica
 from keras_syncbn._layer.options import NAMES
-from keras_syncbn._models import finding, swapping, traits
+from keras_syncbn._models import layer_search, serialization, swapping, wrapped_model
 
 Model = TypeVar("Model", bound=keras.Model)
 
@@ -15,30 +15,31 @@ def convert(model: Model, **layer_options: Any) -> Model:
     """Makes every `BatchNormalization` of a built model a `BatchNormReplica`, in place.
 
     Predictions, weights, names, sharing and `trainable` flags are kept. If any layer cannot be
-    converted, nothing changes. Load a stock model's weight files before converting.
+    converted, nothing changes. Weight files then go both ways between the model and a stock one.
 
     Args:
         model: A Functional, Sequential or subclassed model, nested to any depth.
         **layer_options: For every layer: `synchronized`, `group_size`, `weighting`,
-            `virtual_batch_size`, `unbiased`, `momentum` or `epsilon`.
+            `virtual_batch_size`, `unbiased`, `updates`, `accumulated`, `renorm`,
+            `renorm_clipping`, `renorm_momentum`, `momentum` or `epsilon`.
 
     Returns:
-        The model, uncompiled.
+        The model. It is uncompiled, as is every other model that shares a converted layer.
 
     Example:
         >>> model = keras.Sequential([keras.Input((3,)), keras.layers.BatchNormalization()])
         >>> type(convert(model, synchronized=True).layers[0]).__name__
         'BatchNormReplica'
     """
-    layers = finding.required_normalizations("convert", model)
+    layers = layer_search.required_normalizations("convert", model)
     if unknown := sorted(set(layer_options) - set(NAMES)):
         raise TypeError(f"`convert` can set the layer options {NAMES}. Received: {unknown}")
     plans = [swapping.plan(layer, layer_options) for layer in layers]
     for layer, options in zip(layers, plans):
         swapping.to_replica(layer, options)
-    for container in _opaque_containers(model, outermost=True):
-        traits.mark(container)
-    _uncompile(model)
+    for container in (model, *_opaque_containers(model, outermost=True)):
+        serialization.mark(container)
+    _uncompile(model, layers)
     return model
 
 
@@ -46,16 +47,16 @@ def wrap_model(model: Model) -> Model:
     """Makes a model's `compile` wrap its optimizer, and its `fit` work under any split, in place.
 
     `fit`, `evaluate` and `predict` then run on multiple workers, with batches that do not divide,
-    and with `steps_per_execution`. Each replica's loss is weighted by its rows. A custom
+    and with `steps_per_execution`. Replicas and micro-batches count by their size. A custom
     `train_step` is kept, and the wrapping survives saving.
 
     Returns:
         The model. If it was compiled, it still is, and its optimizer is wrapped.
     """
-    finding.check_model("wrap_model", model)
-    traits.mark(model, wrapped=True)
+    layer_search.check_model("wrap_model", model)
+    serialization.mark(model, wrapped=True)
     with _compat.scope_of(model.distribute_strategy):
-        traits.wrap_compiled(model)
+        wrapped_model.wrap_compiled(model)
     return model
 
 
@@ -65,9 +66,11 @@ def revert(model: Model) -> Model:
     Returns:
         The model, uncompiled, with the same predictions.
     """
-    if traits.base_class(model) is type(model):
-        finding.required_normalizations("revert", model)
-    layers = [layer for layer in finding.all_layers(model) if isinstance(layer, BatchNormReplica)]
+    if serialization.base_class(model) is type(model):
+        layer_search.required_normalizations("revert", model)
+    layers = [
+        layer for layer in layer_search.all_layers(model) if isinstance(layer, BatchNormReplica)
+    ]
     for layer in layers:
         if type(layer) is not BatchNormReplica:
             raise ValueError(
@@ -75,26 +78,34 @@ def revert(model: Model) -> Model:
                 "`BatchNormReplica`, and would lose its own behaviour. Replace it, or serve the "
                 "model through `model.export`."
             )
+        swapping.check_revertible(layer)
+    # The models whose steps `wrap_model` has changed need compiling again too.
+    changed = [m for m in layer_search.all_layers(model) if serialization.is_wrapped(m)]
     for layer in layers:
         swapping.to_stock(layer)
-    for container in finding.all_layers(model):
-        traits.unmark(container)
-    _uncompile(model)
+    for container in layer_search.all_layers(model):
+        serialization.unmark(container)
+    _uncompile(model, layers + changed)
     return model
 
 
 def _opaque_containers(layer: Any, outermost: bool) -> list[Any]:
-    """Those whose config may not list their layers: the outermost, and every model in them."""
-    if isinstance(layer, BatchNormReplica) or not finding.normalizations(layer):
+    """Finds the containers whose config may not list their layers.
+
+    These are the outermost ones of a user's own class, and every such model inside them.
+    """
+    if isinstance(layer, BatchNormReplica) or not layer_search.normalizations(layer):
         return []
-    opaque = traits.base_class(layer) not in _compat.models.TRANSPARENT
+    opaque = serialization.base_class(layer) not in _compat.models.TRANSPARENT
     found = [layer] if opaque and (outermost or isinstance(layer, keras.Model)) else []
     for child in _compat.layers.sublayers(layer, recursive=False):
         found += _opaque_containers(child, outermost and not opaque)
     return found
 
 
-def _uncompile(model: Any) -> None:
-    for layer in finding.all_layers(model):
-        if isinstance(layer, keras.Model):
-            _compat.models.uncompile(layer)
+def _uncompile(model: Any, changed: list[Any]) -> None:
+    """Uncompiles the model, and all others whose traces hold something that has changed."""
+    # The collector does not list objects that a program has frozen, so the model is searched too.
+    inner = [m for m in layer_search.all_layers(model)[1:] if isinstance(m, keras.Model)]
+    for user in (model, *layer_search.models_using(changed, also=inner)):
+        _compat.models.uncompile(user)

@@ -7,7 +7,8 @@ import tensorflow as tf
 
 from keras_syncbn import _compat
 from keras_syncbn._compat import keras
-from keras_syncbn._models.survey import snapshot, survey
+from keras_syncbn._layer.weights import values_for
+from keras_syncbn._models.measuring import Measurement, MomentMeter, snapshot
 
 
 def recalibrate(
@@ -25,6 +26,9 @@ def recalibrate(
     is `unbiased`, which a stock layer is not. Layers need no gradient, but those that stay in
     inference mode are left alone. No other weight changes, and after an error none does.
 
+    A layer with `accumulated` or `renorm` is normalized by the moments so far in the pass, and
+    all the statistics of renormalization are set.
+
     Args:
         model: A built model, converted or not.
         data: Arrays or a dataset, as for `fit`. Targets and sample weights are ignored.
@@ -40,22 +44,29 @@ def recalibrate(
         >>> recalibrate(model, np.arange(5.0)[:, None], batch_size=2, verbose=0).get_weights()[2:]
         [array([2.], dtype=float32), array([2.], dtype=float32)]
     """
-    findings = [
-        f for f in survey("recalibrate", model, data, steps, batch_size, verbose) if f.trains
-    ]
-    if not findings:
+    set_statistics(model, MomentMeter("recalibrate", model, data, steps, batch_size).run(verbose))
+    return model
+
+
+def set_statistics(model: keras.Model, measurements: list[Measurement]) -> None:
+    """Gives the layers that ran in training mode their measured moments, all of them or none."""
+    trained = [found for found in measurements if found.trains]
+    if not trained:
         raise ValueError(
             f"No normalization layer of model '{model.name}' runs in training mode, so there is "
             "nothing to recalibrate. Set `trainable = True`, and do not call them with "
             "`training=False`."
         )
-    if spoiled := [f.layer.name for f in findings if not np.isfinite([f.mean, f.variance]).all()]:
+    if spoiled := [f.layer.name for f in trained if not np.isfinite([f.mean, f.variance]).all()]:
         raise ValueError(
             f"The moments of the layers {spoiled} are not finite, so the model is left as it was. "
             "Look for NaN or infinity in `data` and in the weights."
         )
-    updates = [(f.layer.moving_mean, f.mean) for f in findings]
-    updates += [(f.layer.moving_variance, f.variance) for f in findings]
+    updates = [
+        (getattr(found.layer, name), value)
+        for found in trained
+        for name, value in values_for(found.layer, found.mean, found.variance).items()
+    ]
     restore = snapshot([variable for variable, _ in updates])
     try:
         for variable, value in updates:
@@ -64,4 +75,3 @@ def recalibrate(
     except BaseException:
         restore()
         raise
-    return model

@@ -1,88 +1,106 @@
 """Turns one stock layer into a `BatchNormReplica`, or back, without changing its identity."""
 
+import contextlib
+import inspect
+from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
 
 from keras_syncbn import _collectives, _compat
 from keras_syncbn._compat import keras
-from keras_syncbn._layer.layer import BatchNormReplica, check_stock_features, single_axis
-from keras_syncbn._layer.options import Options
+from keras_syncbn._layer import weights
+from keras_syncbn._layer.layer import BatchNormReplica, refuse_adjustment, single_axis
+from keras_syncbn._layer.options import LayerOptions
+from keras_syncbn._statistics.rules import rule_of
 
 Stock = keras.layers.BatchNormalization
-_MOVING = ("moving_mean", "moving_variance")
+# These options decide which variables a layer has.
+_SHAPING = ("updates", "accumulated", "renorm")
 
 
-def plan(layer: Any, changes: dict[str, Any]) -> Options:
-    """The options that the layer will have. Raises if it cannot be converted."""
+def plan(layer: Any, changes: dict[str, Any]) -> LayerOptions:
+    """Returns the options that the layer will have. Raises if it cannot be converted."""
     if not isinstance(layer, BatchNormReplica) and type(layer) is not Stock:
         raise ValueError(
             f"Layer '{layer.name}' is a {type(layer).__name__}, a subclass of the stock layer, and "
             "would lose its own behaviour. Derive it from `BatchNormReplica`, or replace it."
         )
     try:
-        check_stock_features(getattr(layer, "renorm", False), getattr(layer, "adjustment", None))
+        refuse_adjustment(getattr(layer, "adjustment", None))
         axis = single_axis(layer.axis)
         if type(layer) is Stock and getattr(layer, "virtual_batch_size", None):
             raise ValueError("Keras 2's `virtual_batch_size` has weights of another shape.")
-        options = Options.of(layer, **changes)
+        options = LayerOptions.of(layer, **changes)
         if layer.built:
             options.check_axis(axis % layer.input_spec.ndim)
-            with _scope(layer):
+            with _home_of(layer):
                 _collectives.check_strategy()
     except (TypeError, ValueError) as error:
         raise type(error)(f"Cannot convert layer '{layer.name}': {error}") from None
     return options
 
 
-def to_replica(layer: Any, options: Options) -> None:
-    if not isinstance(layer, BatchNormReplica):
+def to_replica(layer: Any, options: LayerOptions) -> None:
+    was_stock = not isinstance(layer, BatchNormReplica)
+    if was_stock:
         layer.axis = single_axis(layer.axis)
         _compat.layers.set_class(layer, BatchNormReplica)
         _compat.layers.rebind_build(layer)
-        if layer.built:
-            # New variables, since one that was made untrainable gets no gradient.
-            with tf.init_scope(), _scope(layer), tf.name_scope(_compat.layers.name_scope(layer)):
-                values = _detach(layer)
-                layer._add_statistics(len(values[0]))
-                _assign(layer, values)
-    options.apply_to(layer)
+    reshaped = was_stock or any(getattr(layer, name) != getattr(options, name) for name in _SHAPING)
+    if not (layer.built and reshaped):
+        options.apply_to(layer)
+        return
+    # The variables are made anew, since one that was made untrainable gets no gradient.
+    with _home_of(layer):
+        values = weights.remove_statistics(layer)
+        options.apply_to(layer)
+        weights.add_statistics(layer, len(values["moving_mean"]))
+        _assign(layer, values)
+
+
+def check_revertible(layer: Any) -> None:
+    if layer.renorm and "renorm" not in inspect.signature(Stock.__init__).parameters:
+        raise ValueError(
+            f"Layer '{layer.name}' has `renorm=True`, which the stock layer of this Keras lacks. "
+            "Call `convert(model, renorm=False)` first, which keeps the predictions."
+        )
 
 
 def to_stock(layer: Any) -> None:
+    # A stock twin makes the variables and attributes that only the stock `build` knows how to.
+    kept = {"synchronized": layer.synchronized} | ({"renorm": True} if layer.renorm else {})
+    twin = Stock(layer.axis, name=layer.name, dtype=layer.dtype_policy, **kept)
     if layer.built:
-        with _scope(layer):
-            twin = Stock(layer.axis, name=layer.name, dtype=layer.dtype_policy)
+        with _home_of(layer):
             shape = [None] * layer.input_spec.ndim
             shape[layer.axis] = layer.moving_mean.shape[0]
-            with tf.name_scope(_compat.layers.name_scope(layer)):
-                twin.build(tuple(shape))
-            values = _detach(layer)
-            _compat.layers.detach(layer, "carrier")
-            for name in _MOVING:
+            twin.build(tuple(shape))
+            values = weights.remove_statistics(layer)
+            for name in values:
                 _compat.layers.attach_weight(layer, name, getattr(twin, name))
             _assign(layer, values)
-        for name in _compat.layers.BUILD_ATTRIBUTES:
-            setattr(layer, name, getattr(twin, name, None))
-    for name in ("group_size", "weighting", "unbiased"):
-        _compat.layers.detach(layer, name)
+    for name in _compat.layers.BUILD_ATTRIBUTES:
+        setattr(layer, name, getattr(twin, name, None))
+    for name in ("group_size", "weighting", "unbiased", "updates", "accumulated", "_delivery"):
+        vars(layer).pop(name, None)
     layer.virtual_batch_size = None
     _compat.layers.set_class(layer, Stock)
     _compat.layers.rebind_build(layer)
 
 
-def _scope(layer: Any) -> Any:
-    return _compat.scope_of(_compat.strategy_of(_compat.layers.raw(layer.moving_mean)))
+@contextlib.contextmanager
+def _home_of(layer: Any) -> Iterator[None]:
+    """Enters the strategy and the name scope in which the built layer's variables were made."""
+    strategy = _compat.strategy_of(_compat.layers.raw(layer.moving_mean))
+    name = _compat.layers.name_scope(layer)
+    with tf.init_scope(), _compat.scope_of(strategy), tf.name_scope(name):
+        yield
 
 
-def _detach(layer: Any) -> list[Any]:
-    values = [getattr(layer, name).numpy() for name in _MOVING]
-    for name in _MOVING:
-        _compat.layers.detach(layer, name)
-    return values
-
-
-def _assign(layer: Any, values: list[Any]) -> None:
-    for name, value in zip(_MOVING, values):
+def _assign(layer: Any, values: dict[str, Any]) -> None:
+    """Assigns the statistics. Those that renormalization adds start from the moving ones."""
+    values = weights.values_for(layer, values["moving_mean"], values["moving_variance"]) | values
+    for name in rule_of(layer).names:
         variable = getattr(layer, name)
-        variable.assign(tf.cast(value, variable.dtype))
+        variable.assign(tf.cast(values[name], variable.dtype))

@@ -1,113 +1,180 @@
 """What an optimizer holds between the micro-batches of one update."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from keras_syncbn import _carrier, _compat
-from keras_syncbn._moments import work_dtype
-from keras_syncbn._optimizer import statistics
+from keras_syncbn import _collectives, _compat
+from keras_syncbn._optimizer.joined_layers import JoinedLayers
+from keras_syncbn._statistics import ownership
+from keras_syncbn._statistics.moments import work_dtype
+
+
+class MicroBatch(NamedTuple):
+    """One replica's part of a micro-batch."""
+
+    gradients: _compat.Pairs  # of the weights, some of which may have None
+    sums: tf.Tensor | None  # the layers' moments, as `Moments.to_sums` gives them
+    weight: tf.Tensor | None = None  # how much it counts in the update, where None means 1
 
 
 class Accumulator:
     """The state of an unfinished update. It is saved with the optimizer, in this order.
 
-    The same on every replica:
+    These are the same on every replica:
         pending: The number of micro-batches held.
-        touched: For each weight, whether one of them had a gradient for it.
+        touched: For each weight, 0 if none of them had a gradient for it. Otherwise it is minus
+            their total weight, or 1 if they all count equally whatever weights they come with.
+            Format 1 has only the latter. The total has no variable of its own, because Keras
+            drops the whole state of an optimizer whose file has another number of variables.
         origin: For each channel, the point that `sums` are taken about.
 
-    Shares, of which each replica has its own. Only their sum has a meaning, so a file holds the
-    sum and can be restored on any number of replicas:
+    These are shares, of which each replica has its own. Only their sum has a meaning, so a file
+    holds the sum and can be restored on any number of replicas:
         sums: `Moments.to_sums` for all channels, in float64.
-        gradients: One for each weight, in float32 at least.
+        gradient_i: The weighted sum of a weight's gradients, in float32 at least. For a variable
+            marked `overwrite_with_gradient` it is their maximum, as in Keras, and no share.
 
-    An update returns all but `origin` to zero.
+    Last come the memories of the layers with `accumulated=True`, as memory_i. An update returns
+    all but those and `origin` to zero.
     """
 
-    def __init__(self, optimizer: Any, variables: Sequence[Any]) -> None:
-        self.weights = [v for v in variables if not _carrier.is_statistic(v)]
-        for weight in filter(_compat.optimizers.passes_through, self.weights):
-            raise ValueError(
-                f"`gradient_accumulation_steps` cannot accumulate '{weight.name}', which is "
-                "marked `overwrite_with_gradient`. Train this model without accumulation."
-            )
-        self.table = statistics.Table(statistics.owners(variables))
+    def __init__(self, optimizer: Any, variables: Sequence[Any], state: dict[str, Any]) -> None:
+        """`state` has the variables by name. It is filled here, unless it was unpickled."""
+        self.weights = [v for v in variables if not ownership.is_statistic(v)]
+        self.layers = JoinedLayers(ownership.owners(variables))
         self.strategy = _compat.strategy_of(_compat.layers.raw(variables[0]))
         raws = [_compat.layers.raw(weight) for weight in self.weights]
-        self._places = {
-            id(part): place
-            for place, raw in enumerate(raws)
-            for part in (raw, *_compat.components(raw))
-        }
+        self._places = {id(part): place for place, raw in enumerate(raws) for part in _parts(raw)}
+        self._known = {id(part) for v in variables for part in _parts(_compat.layers.raw(v))}
+        self._overwritten = list(map(_compat.optimizers.is_overwritten, self.weights))
         self._sparse: set[int] = set()
 
-        def add(name: str, shape: Any, dtype: tf.DType, additive: bool = False) -> tf.Variable:
-            name = f"accumulation_{name}"
-            return _compat.optimizers.add_state(optimizer, name, shape, dtype, additive)
+        def keep(name: str, variable: Any) -> Any:
+            if name not in state:
+                state[name] = variable
+                _compat.optimizers.save_with(optimizer, f"accumulation_{name}", variable)
+            return state[name]
 
+        def add(name: str, shape: Any, dtype: tf.DType, additive: bool = False) -> tf.Variable:
+            arguments = optimizer, f"accumulation_{name}", shape, dtype, additive
+            return _compat.layers.raw(keep(name, _compat.optimizers.new_state(*arguments)))
+
+        channels = sum(self.layers.channels.sizes)
         with tf.init_scope(), _compat.scope_of(self.strategy):
             self.pending = add("pending", (), tf.int64)
             self.touched = add("touched", (len(raws),), tf.float32)
-            self.origin = add("origin", (self.table.channels,), tf.float64)
-            self.sums = add("sums", (3, self.table.channels), tf.float64, additive=True)
+            self.origin = add("origin", (channels,), tf.float64)
+            self.sums = add("sums", (3, channels), tf.float64, additive=True)
             self.gradients = [
-                add(f"gradient_{place}", raw.shape, work_dtype(raw.dtype), additive=True)
-                for place, raw in enumerate(raws)
+                add(f"gradient_{place}", raw.shape, work_dtype(raw.dtype), additive=not overwritten)
+                for place, (raw, overwritten) in enumerate(zip(raws, self._overwritten))
             ]
+            for place, layer in enumerate(self.layers.layers):
+                if held := layer.held_memory:
+                    held.variable = keep(f"memory_{place}", held.variable)
 
     def places(self, variables: Iterable[Any]) -> list[int]:
-        """Where these weights are in `weights`."""
+        """Returns where these weights are in `weights`."""
         return [self._places[id(_compat.layers.raw(variable))] for variable in variables]
 
     def check_known(self, variables: Iterable[Any]) -> None:
-        layers = set(self.table.layers)
         for variable in variables:
-            known = id(_compat.layers.raw(variable)) in self._places
-            if not known and _compat.owner_of(variable) not in layers:
+            if id(_compat.layers.raw(variable)) not in self._known:
                 raise ValueError(
                     f"This optimizer accumulates for the variables that it was built on, and "
                     f"'{variable.name}' is not among them. Build it on all of them, or make a "
-                    "new optimizer after thawing layers."
+                    "new optimizer after thawing or converting layers."
                 )
 
-    def add(self, pairs: _compat.Pairs, sums: tf.Tensor | None, share: float) -> None:
-        """Takes one micro-batch, and `share` of each gradient. Called by each replica."""
-        touched = np.zeros(len(self.weights), np.float32)
-        for (gradient, _), place in zip(pairs, self.places(v for _, v in pairs)):
-            held, sparse = self.gradients[place], isinstance(gradient, tf.IndexedSlices)
-            values = tf.cast(gradient.values if sparse else gradient, held.dtype)
-            values = values if share == 1 else values * share
-            if sparse:
-                self._sparse.add(place)
-                # A per-replica variable has no `scatter_add`.
-                tf.raw_ops.ResourceScatterAdd(
-                    resource=held.handle, indices=gradient.indices, updates=values
-                )
-            else:
-                held.assign_add(values, read_value=False)
-            touched[place] = 1
-        if sums is not None:
-            self.sums.assign_add(sums, read_value=False)
-        self.touched.assign(tf.maximum(self.touched, touched), read_value=False)
+    def add(self, batch: MicroBatch, gradient_share: float, sums_share: float) -> None:
+        """Takes these shares of one micro-batch. Each replica calls it."""
+        touched = tf.convert_to_tensor(self.touched)
+        equal = tf.reduce_any(touched > 0)
+        weight = None if batch.weight is None else tf.where(equal, 1.0, batch.weight)
+        factor = None if weight is None else weight * gradient_share
+        present = [(g, v) for g, v in batch.gradients if g is not None]
+        places = self.places(v for _, v in present)
+        for (gradient, _), place in zip(present, places):
+            self._add_gradient(place, gradient, gradient_share if factor is None else factor)
+        if batch.sums is not None:
+            self.sums.assign_add(batch.sums * sums_share, read_value=False)
+        total = self._total_weight(touched) + (1.0 if weight is None else weight)
+        mark = tf.where(equal, 1.0, -tf.maximum(total, np.finfo(np.float32).tiny))
+        marked = tf.not_equal(touched, 0) | np.isin(range(len(self.weights)), places)
+        self.touched.assign(tf.where(marked, mark, 0.0), read_value=False)
         self.pending.assign_add(1, read_value=False)
 
-    def as_gradient(self, place: int, total: tf.Tensor) -> tf.Tensor | tf.IndexedSlices:
-        """A total in the form that its micro-batches had: lazy optimizers skip unseen rows."""
-        total = tf.cast(total, _compat.layers.raw(self.weights[place]).dtype)
-        if place not in self._sparse or _compat.in_xla():
+    def _add_gradient(self, place: int, gradient: Any, factor: Any) -> None:
+        held, sparse = self.gradients[place], isinstance(gradient, tf.IndexedSlices)
+        values = tf.cast(gradient.values if sparse else gradient, held.dtype)
+        if self._overwritten[place]:
+            held.assign(tf.maximum(held, values), read_value=False)
+            return
+        if tf.is_tensor(factor):
+            # A micro-batch that is masked throughout has no weight, and may have a NaN loss.
+            values = tf.math.multiply_no_nan(values, tf.cast(factor, held.dtype))
+        elif factor != 1:
+            values *= factor
+        if sparse:
+            self._sparse.add(place)
+            # A per-replica variable has no `scatter_add`.
+            tf.raw_ops.ResourceScatterAdd(
+                resource=held.handle, indices=gradient.indices, updates=values
+            )
+        else:
+            held.assign_add(values, read_value=False)
+
+    def _total_weight(self, touched: tf.Tensor) -> tf.Tensor:
+        pending = tf.cast(tf.convert_to_tensor(self.pending), tf.float32)
+        least = tf.reduce_min(touched)
+        return tf.where(least < 0, -least, pending)
+
+    def totals(
+        self, places: Sequence[int], mean: bool, equal: bool
+    ) -> tuple[dict[int, Any], tf.Tensor | None]:
+        """Returns the whole update's gradients by place, and its `sums`.
+
+        `equal` says that all replicas hold the same shares, so that they need not communicate.
+        """
+        summed = [place for place in places if not self._overwritten[place]]
+        shares = [tf.convert_to_tensor(self.gradients[place]) for place in summed]
+        shares.append(tf.convert_to_tensor(self.sums) if self.layers.layers else None)
+        if equal:
+            replicas = _collectives.replica_count()
+            shares = [None if share is None else share * replicas for share in shares]
+        *totals, sums = shares if equal else _collectives.sum_all(shares)
+        if mean:
+            weight = self._total_weight(tf.convert_to_tensor(self.touched))
+            totals = [total / tf.cast(weight, total.dtype) for total in totals]
+        found = {place: self.gradients[place] for place in places} | dict(zip(summed, totals))
+        return {place: self._as_gradient(place, total) for place, total in found.items()}, sums
+
+    def _as_gradient(self, place: int, total: tf.Tensor) -> tf.Tensor | tf.IndexedSlices:
+        """Gives a total the form of its micro-batches, as lazy optimizers skip unseen rows."""
+        total = tf.cast(tf.convert_to_tensor(total), _compat.layers.raw(self.weights[place]).dtype)
+        if place not in self._sparse or _compat.tf_internals.in_xla():
             return total
         seen = tf.reduce_any(tf.not_equal(total, 0), list(range(1, total.shape.rank)))
         rows = tf.where(seen)[:, 0]
         return tf.IndexedSlices(tf.gather(total, rows), rows, tf.shape(total, tf.int64))
 
     def reset(self, places: Iterable[int]) -> None:
-        for variable in (
-            self.pending,
-            self.touched,
-            self.sums,
-            *(self.gradients[p] for p in places),
-        ):
+        if self.layers.layers:
+            self.origin.assign(self.layers.moving_means(), read_value=False)
+        gradients = (self.gradients[place] for place in places)
+        for variable in (self.pending, self.touched, self.sums, *gradients):
             variable.assign(tf.zeros(variable.shape, variable.dtype), read_value=False)
+
+    def resume(self, pending: int, held: _compat.Pairs) -> None:
+        """Takes over the gradients that Keras's own accumulation held."""
+        for (total, _), place in zip(held, self.places(v for _, v in held)):
+            self.gradients[place].assign(tf.cast(total, self.gradients[place].dtype))
+        self.touched.assign(tf.ones_like(self.touched))
+        self.pending.assign(pending)
+
+
+def _parts(raw: tf.Variable) -> tuple[Any, ...]:
+    return raw, *_compat.components(raw)

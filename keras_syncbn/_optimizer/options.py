@@ -6,8 +6,8 @@ from keras_syncbn import _checks
 
 
 @dataclasses.dataclass
-class Options:
-    """Checked on creation."""
+class OptimizerOptions:
+    """The settings are checked on creation."""
 
     gradient_accumulation_steps: int | None = None
     accumulation_reduction: str = "mean"
@@ -30,4 +30,4 @@ class Options:
         return self.gradient_accumulation_steps or 1
 
 
-NAMES = tuple(field.name for field in dataclasses.fields(Options))
+NAMES = tuple(field.name for field in dataclasses.fields(OptimizerOptions))

@@ -2,28 +2,24 @@
 
 import contextlib
 import dataclasses
-import threading
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
-from keras_syncbn import _carrier, _collectives, _compat
+from keras_syncbn import _checks, _collectives, _compat
 from keras_syncbn._compat import BaseStep, Pairs
-from keras_syncbn._moments import Moments
-from keras_syncbn._optimizer import statistics
-from keras_syncbn._optimizer.accumulator import Accumulator
-from keras_syncbn._optimizer.options import Options
+from keras_syncbn._optimizer import base_step, loss_scaling, pseudo_gradients
+from keras_syncbn._optimizer.accumulator import Accumulator, MicroBatch
+from keras_syncbn._optimizer.finishing import Finish
+from keras_syncbn._optimizer.joined_layers import JoinedLayers
+from keras_syncbn._optimizer.options import OptimizerOptions
+from keras_syncbn._statistics import ownership
+from keras_syncbn._statistics.memory import GradientUnits
 
-
-class _Stepping(threading.local):
-    """The wrappers whose base step this replica is in, outermost first."""
-
-    updaters: tuple["Updater", ...] = ()
-
-
-_stepping = _Stepping()
+# Returns a micro-batch's weight, which is the same on all replicas, or None for 1.
+WeightSource = Callable[[], tf.Tensor | None]
 
 
 class Updater:
@@ -31,16 +27,27 @@ class Updater:
 
     def __init__(self, optimizer: Any) -> None:
         self.optimizer = optimizer
-        self.options = Options()
+        self.options = OptimizerOptions()
         self.variables: list[Any] = []
-        self.accumulation_hidden = 0
+        self.loss_scaling = loss_scaling.LossScaling(optimizer)
+        self.alarm: pseudo_gradients.AlterationAlarm | None = None
+        self._state: dict[str, Any] = {}
         self._accumulator: Accumulator | None = None
         self._base_step: BaseStep | None = None
+        self._base_views = 0
+        self._warned_of_memory = False
+        # These two are by replica. A loss scaler may move a replica's work to another thread.
+        self._weights: dict[int, WeightSource] = {}
+        self._aggregated: dict[int, tuple[bool, tf.Tensor | None]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy keeps the options and the saved state, and meets its variables anew."""
+        return Updater, (self.optimizer,), {"options": self.options, "_state": self._state}
 
     def configure(self, **changes: Any) -> None:
         options = dataclasses.replace(self.options, **changes)
         steps = options.gradient_accumulation_steps
-        if self._accumulator and options.steps != self.options.steps:
+        if self._state and options.steps != self.options.steps:
             raise ValueError(
                 "`gradient_accumulation_steps` cannot change once the optimizer accumulates. "
                 f"Received: {steps}. Call `flush()`, then make a new optimizer."
@@ -49,80 +56,119 @@ class Updater:
         self.build(self.variables)
 
     def build(self, variables: Sequence[Any]) -> None:
-        self.variables = self.variables or list(variables)
+        if not self.variables:
+            self.variables = list(variables)
+            for layer in ownership.owners(self.variables):
+                layer.delivery.receiver = self.optimizer
+                if layer.held_memory and not self._state:
+                    layer.held_memory.clear()
         if self.variables and self.options.steps > 1 and not self._accumulator:
-            self._accumulator = Accumulator(self.optimizer, self.variables)
+            self._accumulator = Accumulator(self.optimizer, self.variables, self._state)
+        if self.variables and not self.alarm:
+            strategy = _compat.strategy_of(_compat.layers.raw(self.variables[0]))
+            self.alarm = pseudo_gradients.AlterationAlarm(strategy)
 
     def resume(self, pending: int, held: Pairs) -> None:
         """Takes over the gradients that Keras's own accumulation held."""
-        if pending and (accumulator := self._accumulator):
-            for (total, _), place in zip(held, accumulator.places(v for _, v in held)):
-                accumulator.gradients[place].assign(
-                    tf.cast(total, accumulator.gradients[place].dtype)
-                )
-            accumulator.touched.assign(tf.ones_like(accumulator.touched))
-            accumulator.pending.assign(pending)
+        if pending and self._accumulator:
+            self._accumulator.resume(pending, held)
 
     @contextlib.contextmanager
-    def hiding_accumulation(self) -> Iterator[None]:
-        """Keras 3 would accumulate too, if it saw `gradient_accumulation_steps`."""
-        self.accumulation_hidden += 1
+    def base_view(self) -> Iterator[None]:
+        """Shows the optimizer as its base expects it. Keras 3 must not see K and accumulate too."""
+        self._base_views += 1
         try:
             yield
         finally:
-            self.accumulation_hidden -= 1
+            self._base_views -= 1
+
+    def in_base_view(self) -> bool:
+        return self._base_views > 0
 
     def in_base_step(self) -> bool:
-        return self in _stepping.updaters
+        return self in base_step.active_updaters()
 
-    def apply(self, pairs: Pairs, base_step: BaseStep, summed: bool = False) -> None:
-        """Takes one micro-batch. `summed` says that the weights' gradients are totals already."""
-        _collectives.check_strategy()
-        if tf.distribute.in_cross_replica_context():
-            raise ValueError(
-                "Gradients must be applied by each replica, but were applied in the strategy's "
-                "scope. Apply them inside `strategy.run`."
-            )
-        self._base_step = base_step
-        summed = summed or bool(_stepping.updaters)
-        accumulator = self._accumulator
-        pseudo_gradients = statistics.collect(pairs)
-        weights = [(g, v) for g, v in pairs if not _carrier.is_statistic(v)]
-        if accumulator:
-            accumulator.check_known(variable for _, variable in pairs)
-        if pairs and all(gradient is None for gradient, _ in pairs):
-            raise ValueError(
-                "No gradients provided for any variable. Compute the loss inside the tape, from "
-                "the model's outputs."
-            )
+    @contextlib.contextmanager
+    def weighted(self, source: WeightSource) -> Iterator[None]:
+        """Gives a weight to the micro-batches that the calling replica applies within this."""
+        replica = _collectives.local_replica()
+        outer = self._weights.get(replica)
+        self._weights[replica] = source
+        try:
+            yield
+        finally:
+            del self._weights[replica]
+            if outer:
+                self._weights[replica] = outer
 
-        table = accumulator.table if accumulator else statistics.Table(list(pseudo_gradients))
-        checks: list[tf.Operation] = []
-        sums = origin = None
-        if pseudo_gradients:
-            moments, checks = table.read(pseudo_gradients)
-            origin = (
-                tf.convert_to_tensor(accumulator.origin) if accumulator else table.moving_means()
-            )
-            sums = moments.to_sums(origin)
+    def _weight(self) -> tf.Tensor | None:
+        if self.options.steps == 1 or self.options.accumulation_reduction != "mean":
+            return None
+        # An optimizer that another delegates to sees the other's micro-batches.
+        outer = [updater for updater in base_step.active_updaters() if updater.options.steps == 1]
+        sources = (updater._weights.get(_collectives.local_replica()) for updater in (self, *outer))
+        return next((source() for source in sources if source), None)
 
+    def gradient_units(self) -> GradientUnits:
+        """Tells a backward pass the loss scale and the weight of its micro-batch, where known."""
+        return GradientUnits(self.loss_scaling.scale(), self._weight())
+
+    def aggregate(self, pairs: Pairs, base_sum: Callable[[Pairs], Pairs]) -> Pairs:
+        """Does Keras 2's separate summing of the gradients, and notes for `apply` what it did.
+
+        It never sums pseudo-gradients, which would round them. For a loss scaler it sums nothing,
+        so that an accumulated update still communicates only once.
+        """
+        for_scaler = _compat.optimizers.is_inside_scaler(self.optimizer)
+        scale = self.loss_scaling.scale() if for_scaler else None
+        if scale is not None:
+            pairs = loss_scaling.with_payload_restored(pairs, scale)
+        dense = [i for i, (gradient, _) in enumerate(pairs) if isinstance(gradient, tf.Tensor)]
+        deferred = bool(for_scaler and dense)
+        self._aggregated[_collectives.local_replica()] = not deferred, scale
+        if deferred:
+            return self.loss_scaling.spread_overflow(pairs, dense[0])
+        places = [i for i, (g, v) in enumerate(pairs) if g is not None and not _compat.owner_of(v)]
+        totals = dict(zip(places, base_sum([pairs[place] for place in places])))
+        return [totals.get(place, pair) for place, pair in enumerate(pairs)]
+
+    def apply(self, pairs: Pairs, step: BaseStep, skip_sum: bool = False) -> None:
+        """Takes one micro-batch. `skip_sum` is Keras 2's request not to sum the gradients."""
+        self._check(pairs)
+        self._base_step = step
+        summed, scale = self._after_aggregation(pairs) if skip_sum else (False, None)
+        summed = summed or bool(base_step.active_updaters())
+        received = pseudo_gradients.collect(pairs, self.optimizer)
+        self._warn(pairs, received)
+
+        held = self._accumulator
+        layers = held.layers if held else JoinedLayers(list(received))
+        weights = [(g, v) for g, v in pairs if not ownership.is_statistic(v)]
+        batch = MicroBatch(weights, None, self._weight())
+        checks, origin = [], None
+        if received and self.alarm:
+            decoded = layers.read(received)
+            checks = self.alarm.check(decoded.intact)
+            origin = tf.convert_to_tensor(held.origin) if held else layers.moving_means()
+            batch = batch._replace(sums=layers.own_sums(decoded.moments, origin))
+
+        # The sum does not wait for the checks, which on a GPU need a copy to the host.
+        sum_now = not held or not self.options.sync_after_accumulate
+        if sum_now:
+            batch = _sum_over_replicas(batch, summed)
         with tf.control_dependencies(checks):
-            sum_now = not accumulator or not self.options.sync_after_accumulate
-            if sum_now:
-                weights, sums = _sum_over_replicas(weights, sums, summed)
-            if not accumulator:
-                self._update(weights, table, origin, sums)
+            if not held:
+                self._update(layers, origin, batch.gradients, batch.sums)
                 return
+            if received:
+                scale = self.loss_scaling.scale() if scale is None else scale
+                units = GradientUnits(scale, batch.weight)
+                layers.remember(received, decoded, units, self.options.steps)
             share = 1 / _collectives.replica_count()
-            present = [(g, v) for g, v in weights if g is not None]
-            sums = sums * share if sum_now and sums is not None else sums
-            accumulator.add(present, sums, share if sum_now or summed else 1)
-            offered = accumulator.places(v for _, v in weights)
-            certain = accumulator.places(v for _, v in present)
-            # A branch that holds a collective must be taken for all replicas at once.
-            tf.distribute.get_replica_context().merge_call(
-                lambda _: self._finish(accumulator, self.options.steps, offered, certain, sum_now)
-            )
+            held.add(batch, share if sum_now or summed else 1, share if sum_now else 1)
+            offered = held.places(v for _, v in weights)
+            certain = held.places(v for g, v in weights if g is not None)
+            self._finish(held, offered, certain, sum_now).when_due(self.options.steps)
 
     def flush(self) -> None:
         if tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context():
@@ -130,92 +176,67 @@ class Updater:
                 "`flush()` updates all replicas at once, but was called by one of them. Call it "
                 "outside `strategy.run`, and outside `train_step`."
             )
-        if accumulator := self._accumulator:
-            with accumulator.strategy.scope():
-                self._finish(accumulator, 1, range(len(accumulator.weights)), [], False)
+        if held := self._accumulator:
+            with _compat.scope_of(held.strategy):
+                self._finish(held, range(len(held.weights))).when_due(1)
 
-    def _finish(
-        self, held: Accumulator, due: int, offered: Sequence[int], certain: list[int], equal: bool
-    ) -> None:
-        """Updates if `due` micro-batches are held. Runs in cross-replica context.
-
-        The `certain` weights have a gradient. Whether the others have one from an earlier
-        micro-batch is not known while tracing, so that case gets a branch of its own.
-        """
-        strategy = tf.distribute.get_strategy()
-
-        def update(places: list[int], doubtful: Sequence[int] = ()) -> None:
-            strategy.extended.call_for_each_replica(
-                lambda: self._drain(held, offered, places, doubtful, equal)
+    def _check(self, pairs: Pairs) -> None:
+        _collectives.check_strategy()
+        if tf.distribute.in_cross_replica_context():
+            raise ValueError(
+                "Gradients must be applied by each replica, but were applied in the strategy's "
+                "scope. Apply them inside `strategy.run`."
+            )
+        if self._accumulator:
+            self._accumulator.check_known(variable for _, variable in pairs)
+        if pairs and all(gradient is None for gradient, _ in pairs):
+            raise ValueError(
+                "No gradients provided for any variable. Compute the loss inside the tape, from "
+                "the model's outputs."
             )
 
-        others = sorted(set(range(len(held.weights))) - set(certain))
+    def _warn(self, pairs: Pairs, received: Any) -> None:
+        self.loss_scaling.warn_of_unwrapped_scaler()
+        if not base_step.active_updaters():
+            pseudo_gradients.warn_of_parameters_alone(pairs)
+        remembering = [layer.name for layer in received if layer.accumulated]
+        if remembering and self.options.steps == 1 and not self._warned_of_memory:
+            self._warned_of_memory = True
+            _checks.warn(
+                f"The layers {remembering} have `accumulated=True`, but the optimizer does not "
+                "accumulate, so they are merely synchronized. Give the optimizer "
+                "`gradient_accumulation_steps`, or the layers `synchronized=True` instead."
+            )
 
-        def choose() -> None:
-            if tf.executing_eagerly():
-                update(np.flatnonzero(held.touched.numpy()).tolist())
-            elif not others:
-                update(certain)
-            elif not certain:
-                update(others, others)
-            else:
-                tf.cond(
-                    tf.reduce_max(tf.gather(tf.convert_to_tensor(held.touched), others)) > 0,
-                    lambda: update(sorted(certain + others), others),
-                    lambda: update(certain),
-                )
+    def _after_aggregation(self, pairs: Pairs) -> tuple[bool, tf.Tensor | None]:
+        """Returns whether the weights' gradients are totals, and the loss scale that they had."""
+        noted = self._aggregated.pop(_collectives.local_replica(), None)
+        if not noted and _collectives.replica_count() > 1 and ownership.owners(v for _, v in pairs):
+            _checks.warn(
+                "Aggregation is skipped (`skip_gradients_aggregation` or "
+                "`experimental_aggregate_gradients`), but the statistics are pooled over the "
+                "replicas all the same. If you summed their gradients too, values are counted "
+                "more than once. Leave out those for which `is_statistic` holds."
+            )
+        return noted or (True, None)
 
-        tf.cond(tf.convert_to_tensor(held.pending) >= due, choose, lambda: None)
-
-    def _drain(
-        self,
-        held: Accumulator,
-        offered: Sequence[int],
-        places: list[int],
-        doubtful: Sequence[int],
-        equal: bool,
-    ) -> None:
-        """Applies and clears what is held. `equal` says that all replicas hold the same shares."""
-        shares = [tf.convert_to_tensor(held.gradients[place]) for place in places]
-        shares.append(tf.convert_to_tensor(held.sums) if held.table.layers else None)
-        if equal:
-            replicas = _collectives.replica_count()
-            shares = [None if share is None else share * replicas for share in shares]
-        *totals, sums = shares if equal else _collectives.sum_all(shares)
-        if self.options.accumulation_reduction == "mean":
-            pending = tf.convert_to_tensor(held.pending)
-            totals = [total / tf.cast(pending, total.dtype) for total in totals]
-        gradients = {place: held.as_gradient(place, total) for place, total in zip(places, totals)}
-        pairs = [(gradients.get(p), held.weights[p]) for p in sorted({*offered, *places})]
-
-        raws = {place: _compat.layers.raw(held.weights[place]) for place in doubtful}
-        before = {place: tf.convert_to_tensor(raw) for place, raw in raws.items()}
-        means = self._update(pairs, held.table, tf.convert_to_tensor(held.origin), sums)
-        for place, raw in raws.items():
-            raw.assign(tf.where(held.touched[place] > 0, raw, before[place]))
-        if means is not None:
-            held.origin.assign(means, read_value=False)
-        held.reset(places)
+    def _finish(self, held: Accumulator, *arguments: Any) -> Finish:
+        update = functools.partial(self._update, held.layers, held.origin)
+        return Finish(held, update, self.options.accumulation_reduction == "mean", *arguments)
 
     def _update(
-        self, weights: Pairs, table: statistics.Table, origin: tf.Tensor, sums: tf.Tensor | None
-    ) -> tf.Tensor | None:
-        if any(gradient is not None for gradient, _ in weights):
-            outer, _stepping.updaters = _stepping.updaters, (*_stepping.updaters, self)
-            try:
-                with self.hiding_accumulation(), _compat.already_summed():
-                    (self._base_step or self.optimizer.apply_gradients)(weights)
-            finally:
-                _stepping.updaters = outer
-        if sums is None:
-            return None
-        return table.update(Moments.from_sums(origin, *tf.unstack(sums)), self.options.bn_momentum)
+        self, layers: JoinedLayers, origin: Any, gradients: Pairs, sums: tf.Tensor | None
+    ) -> None:
+        if any(gradient is not None for gradient, _ in gradients):
+            with base_step.running(self), self.base_view():
+                (self._base_step or self.optimizer.apply_gradients)(gradients)
+        if sums is not None:
+            layers.update(tf.convert_to_tensor(origin), sums, self.options.bn_momentum)
 
 
-def _sum_over_replicas(
-    weights: Pairs, sums: tf.Tensor | None, summed: bool
-) -> tuple[Pairs, tf.Tensor | None]:
-    kept = [summed or _compat.optimizers.passes_through(variable) for _, variable in weights]
-    local = [None if keep else gradient for keep, (gradient, _) in zip(kept, weights)]
-    *totals, sums = _collectives.sum_all([*local, sums])
-    return [(g if keep else total, v) for keep, total, (g, v) in zip(kept, totals, weights)], sums
+def _sum_over_replicas(batch: MicroBatch, summed: bool) -> MicroBatch:
+    kept = [summed or _compat.optimizers.is_overwritten(v) for _, v in batch.gradients]
+    local = [None if keep else gradient for keep, (gradient, _) in zip(kept, batch.gradients)]
+    *totals, sums = _collectives.sum_all([*local, batch.sums])
+    gradients = [(g if keep else t, v) for keep, t, (g, v) in zip(kept, totals, batch.gradients)]
+    return batch._replace(gradients=gradients, sums=sums)

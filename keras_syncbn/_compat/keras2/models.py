@@ -1,47 +1,67 @@
-"""Models in Keras 2, whose `fit` already runs on several workers."""
+"""Models in Keras 2."""
 
 import functools
 from typing import Any
 
 import tensorflow as tf
 
-from keras_syncbn._compat import common, rows
+from keras_syncbn._compat import selection
+from keras_syncbn._compat.hooks import Mixin
 from keras_syncbn._compat.selection import keras
 
-# Their configs list their layers.
-TRANSPARENT = (keras.Sequential, common.internal("engine.functional").Functional)
-_Losses: Any = common.internal("engine.compile_utils").LossesContainer
-
-TrainingHooks = rows.RowWeighted
+# The configs of these classes list their layers.
+TRANSPARENT = (keras.Sequential, selection.internal("engine.functional").Functional)
+_LossesContainer: Any = selection.internal("engine.compile_utils").LossesContainer
 
 
-class _WeightedLosses(_Losses):
-    """A custom `train_step` often calls `compiled_loss` and not `compute_loss`."""
+class TrainingHooks(Mixin):
+    """Calls the model's `_syncbn_end_epoch`. Keras 2's own steps work under any strategy."""
+
+    def _validate_and_get_metrics_result(self, logs: Any) -> Any:
+        self._syncbn_end_epoch()
+        return super()._validate_and_get_metrics_result(logs)
+
+
+class _HookedLosses(_LossesContainer):
+    """Passes each output's loss and their total through the model's loss hooks.
+
+    A custom `train_step` often calls this object directly, as `compiled_loss`.
+    """
 
     def build(self, y_pred: Any) -> None:
         super().build(y_pred)
-        self.weight_by_rows()
+        self.hook_outputs()
 
-    def weight_by_rows(self) -> None:
-        self._losses: list[Any] = [loss and rows.CompiledLoss(loss) for loss in self._losses]
+    def hook_outputs(self) -> None:
+        hook = self.syncbn_hooks.output_loss
+        self._losses: list[Any] = [loss and hook(loss) for loss in self._losses]
 
     @tf.autograph.experimental.do_not_convert
     def __call__(self, *args: Any, **kwargs: Any) -> tf.Tensor:
-        return rows.weighted(functools.partial(super().__call__, *args, **kwargs))
+        return self.syncbn_hooks.total_loss(functools.partial(super().__call__, *args, **kwargs))
 
 
-def after_compile(model: Any) -> None:
+def hook_losses(model: Any, hooks: Any) -> None:
+    """Lets `hooks` wrap the losses of a compiled model, now or when they are built."""
+    if type(losses := model.compiled_loss) is _LossesContainer:
+        losses.__class__ = _HookedLosses
+        losses.syncbn_hooks = hooks
+        if losses.built:
+            losses.hook_outputs()
+
+
+def mask_of(tensor: Any) -> tf.Tensor | None:
+    return getattr(tensor, "_keras_mask", None)
+
+
+def log_first_replica(model: Any) -> None:
+    """Keeps Keras from adding up the workers' logs, each of which covers all replicas already."""
     if model.distribute_reduction_method == "auto":
-        # Metrics cover all replicas already, and "auto" would add up the workers' logs.
         model.distribute_reduction_method = "first"
-    if type(model.compiled_loss) is _Losses:
-        model.compiled_loss.__class__ = _WeightedLosses
-        if model.compiled_loss._built:
-            model.compiled_loss.weight_by_rows()
 
 
 def compile_from_config(model: Any, config: dict[str, Any]) -> None:
-    """As Keras's, which declines to run for a class that overrides `compile`."""
+    """Does what Keras's method does, which declines to run if a class overrides `compile`."""
     model.compile(**keras.utils.deserialize_keras_object(config))
     if isinstance(model.optimizer, keras.optimizers.Optimizer) and model.built:
         model.optimizer.build(model.trainable_variables)
@@ -62,3 +82,7 @@ def uncompile(model: Any) -> None:
             delattr(model, name)
     model._is_compiled = False
     model.optimizer = model.compiled_loss = model.compiled_metrics = None
+
+
+def steps_per_execution(model: Any) -> int:
+    return int(model._steps_per_execution.numpy())

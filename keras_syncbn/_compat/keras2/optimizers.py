@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_syncbn import _checks
-from keras_syncbn._compat import common
-from keras_syncbn._compat.common import Mixin
-from keras_syncbn._compat.interception import Interceptor, Pairs, weights_among
+from keras_syncbn._compat import tf_internals
+from keras_syncbn._compat.hooks import Interceptor, Mixin, Pairs
 from keras_syncbn._compat.selection import keras
+from keras_syncbn._compat.variables import weights_among
 
 _Legacy = keras.optimizers.legacy.Optimizer
 LossScaler = keras.mixed_precision.LossScaleOptimizer
@@ -18,53 +17,21 @@ OPTIMIZERS = (keras.optimizers.Optimizer, _Legacy, LossScaler)
 
 
 class _Hooks(Mixin):
-    """Keras 2 may sum the gradients in one call and apply them in another, as its loss scaler does.
-
-    The first call then leaves a note per replica that says whether it really summed the weights'
-    gradients. It never sums the statistics', which would round them.
-    """
+    """Keras 2 may sum the gradients in one call and apply them in another, as its scaler does."""
 
     _syncbn: Interceptor
 
-    def _notes(self) -> dict[int, bool]:
-        return self.__dict__.setdefault("_syncbn_notes", {})
-
-    def _aggregate(
-        self, grads_and_vars: Iterable[tuple[Any, Any]], base: Callable[..., Any]
-    ) -> Any:
+    def _aggregate(self, pairs: Iterable[tuple[Any, Any]], base: Callable[..., Any]) -> Any:
         if self._syncbn.in_base_step():
-            return base(grads_and_vars)
-        pairs = list(grads_and_vars)
-        scaler = common.calling_instance(LossScaler)
-        if scaler and scaler._gradients_have_been_unscaled:
-            pairs = [(_rescaled(g, v, scaler.loss_scale), v) for g, v in pairs]
-        dense = [i for i, (gradient, _) in enumerate(pairs) if isinstance(gradient, tf.Tensor)]
-        deferred = bool(scaler and dense)
-        self._notes()[_replica()] = not deferred
-        if deferred:
-            return _spread_overflow(pairs, dense[0])
-        weights = [i for i, (g, v) in enumerate(pairs) if g is not None and not common.owner_of(v)]
-        for index, pair in zip(weights, base([pairs[i] for i in weights])):
-            pairs[index] = pair
-        return pairs
+            return base(pairs)
+        return self._syncbn.aggregate(list(pairs), base)
 
-    def _intercept(self, pairs: Pairs, skipped: bool, base_step: Callable[..., Any]) -> Any:
+    def _intercept(self, pairs: Pairs, skip_sum: bool, base_step: Callable[..., Any]) -> Any:
         if self._syncbn.in_base_step():
             return base_step(pairs)
         with tf.init_scope():
             self._build_on([variable for _, variable in pairs])
-        summed = self._notes().pop(_replica(), None) if skipped else False
-        if summed is None:
-            summed = True
-            replicas = tf.distribute.get_strategy().num_replicas_in_sync
-            if replicas > 1 and any(common.owner_of(v) for _, v in pairs):
-                _checks.warn(
-                    "Aggregation is skipped (`skip_gradients_aggregation` or "
-                    "`experimental_aggregate_gradients`), but the statistics are pooled over the "
-                    "replicas all the same. If you summed their gradients too, values are counted "
-                    "more than once. Leave out those for which `is_statistic` holds."
-                )
-        self._syncbn.apply(pairs, base_step, summed)
+        self._syncbn.apply(pairs, base_step, skip_sum)
         return self.iterations
 
 
@@ -91,8 +58,8 @@ class _CurrentHooks(_Hooks):
     ) -> Any:
         base = super().apply_gradients
         kwargs.update({"name": name} if name else {})
-        skipped = skip_gradients_aggregation or not experimental_aggregate_gradients
-        return self._intercept(list(grads_and_vars), skipped, lambda pairs: base(pairs, **kwargs))
+        skip_sum = skip_gradients_aggregation or not experimental_aggregate_gradients
+        return self._intercept(list(grads_and_vars), skip_sum, lambda pairs: base(pairs, **kwargs))
 
     def load_own_variables(self, store: Any) -> None:
         # An additive variable divides what it is assigned, which an HDF5 data set cannot be.
@@ -124,37 +91,18 @@ class _LegacyHooks(_Hooks):
     ) -> Any:
         base = super().apply_gradients
         kwargs.update({"name": name} if name else {})
-        skipped = not experimental_aggregate_gradients
-        result = self._intercept(list(grads_and_vars), skipped, lambda pairs: base(pairs, **kwargs))
+        skip_sum = not experimental_aggregate_gradients
+        result = self._intercept(list(grads_and_vars), skip_sum, lambda p: base(p, **kwargs))
         if tf.executing_eagerly():
             return result
         # The legacy loss scaler branches between this and one op, which a graph turns into True.
+        if not tf_internals.can_merge_replicas():
+            return tf.constant(True)
         return tf.distribute.get_replica_context().merge_call(lambda _: tf.constant(True))
 
 
 class _ScalerHooks(Mixin):
-    """Keras 2's loss scaler needs none: its inner optimizer is wrapped too, and sees it call."""
-
-
-def _replica() -> int:
-    context = tf.distribute.get_replica_context()
-    return int(tf.get_static_value(context.replica_id_in_sync_group)) if context else 0
-
-
-def _rescaled(gradient: Any, variable: Any, loss_scale: tf.Tensor) -> Any:
-    """Pseudo-gradients were never scaled, but the scaler has divided them like the rest."""
-    if gradient is None or not common.owner_of(variable):
-        return gradient
-    return gradient * tf.cast(loss_scale, gradient.dtype)
-
-
-def _spread_overflow(pairs: Pairs, index: int) -> Pairs:
-    """Shows the scaler any replica's overflow, which it would otherwise learn from the sum."""
-    is_finite = common.internal("mixed_precision.loss_scale_optimizer")._is_all_finite
-    finite = common.on_all_replicas(is_finite([gradient for gradient, _ in pairs]))
-    gradient, variable = pairs[index]
-    pairs[index] = tf.where(finite, gradient, tf.constant(float("nan"), gradient.dtype)), variable
-    return pairs
+    """Keras 2's loss scaler needs none. Its inner optimizer is wrapped too, and does the work."""
 
 
 def hooks_for(cls: type) -> type:
@@ -169,7 +117,7 @@ def is_factory(cls: type) -> bool:
 
 
 def may_intercept(optimizer: Any) -> bool:
-    """False if the statistics would surely be taken for weights."""
+    """Returns False if the optimizer would surely take the statistics for weights."""
     inner = getattr(optimizer, "inner_optimizer", optimizer)
     delegates = [spec["optimizer"] for spec in getattr(inner, "optimizer_specs", ())]
     return not isinstance(inner, OPTIMIZERS) or any(
@@ -177,22 +125,55 @@ def may_intercept(optimizer: Any) -> bool:
     )
 
 
-def add_state(optimizer: Any, name: str, shape: Any, dtype: tf.DType, additive: bool) -> Any:
-    """A variable of zeros that is saved with the optimizer; as its sum if it is additive."""
+def summing_method(optimizer: Any) -> tuple[str, bool]:
+    """Names the method that sums gradients over replicas, and says whether it is Keras's own."""
+    cls = getattr(optimizer, "_syncbn_base", type(optimizer))
+    if not isinstance(optimizer, _Legacy):
+        stock = keras.optimizers.Optimizer.aggregate_gradients
+        return "aggregate_gradients", cls.aggregate_gradients is stock
+    # A legacy optimizer also takes its way to sum as an argument.
+    aggregator = getattr(optimizer, "gradient_aggregator", None)
+    plain = aggregator is None or aggregator.__module__.startswith(keras.__name__ + ".")
+    return (
+        "_aggregate_gradients",
+        plain and cls._aggregate_gradients is _Legacy._aggregate_gradients,
+    )
+
+
+def loss_scale(optimizer: Any, scaler: Any) -> Any:
+    """Returns the factor on the loss of the current step, or None if it is not known."""
+    if scaler is not None:
+        return scaler.loss_scale
+    if not is_inside_scaler(optimizer):
+        return None
+    # A dynamic scaler saves its state with its inner optimizer.
+    state = tf.train.TrackableView.children(optimizer).get("loss_scale")
+    return None if state is None else state.current_loss_scale
+
+
+def is_inside_scaler(optimizer: Any) -> bool:
+    """Whether a scaler has this optimizer sum the gradients first, to look for an overflow."""
+    return getattr(optimizer, "_is_wrapped_by_loss_scale_optimizer", False)
+
+
+def new_state(optimizer: Any, name: str, shape: Any, dtype: tf.DType, additive: bool) -> Any:
+    """Makes a variable of zeros. An additive one is saved as the sum of the replicas' copies."""
     local = {
         "synchronization": tf.VariableSynchronization.ON_READ,
         "aggregation": tf.VariableAggregation.SUM,
     }
-    variable = tf.Variable(
+    return tf.Variable(
         lambda: tf.zeros(shape, dtype), trainable=False, name=name, **(local if additive else {})
     )
+
+
+def save_with(optimizer: Any, name: str, variable: Any) -> None:
+    """Adds a variable to the end of the optimizer's saved state."""
     if isinstance(optimizer, _Legacy):
         optimizer._weights.append(variable)
         optimizer._track_trackable(variable, name)
-        optimizer._handle_deferred_dependencies(name, variable)
     else:
         optimizer._variables.append(variable)
-    return variable
 
 
 def take_over(optimizer: Any) -> tuple[list[Any], int, Pairs]:
@@ -207,6 +188,6 @@ def take_over(optimizer: Any) -> tuple[list[Any], int, Pairs]:
     return [], 0, []
 
 
-def passes_through(variable: Any) -> bool:
-    """Whether the gradient is a new value, which Keras 2 does not have."""
+def is_overwritten(variable: Any) -> bool:
+    """Whether the variable's gradient is its new value, which Keras 2 does not have."""
     return False

@@ -6,14 +6,14 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_syncbn import _checks
-from keras_syncbn._compat import common
-from keras_syncbn._compat.common import Mixin
-from keras_syncbn._compat.interception import Interceptor, Pairs, weights_among
+from keras_syncbn._compat import call_stack
+from keras_syncbn._compat.hooks import Interceptor, Mixin, Pairs
+from keras_syncbn._compat.variables import owner_of, scope_of, weights_among
 
 OPTIMIZERS = (keras.optimizers.Optimizer,)
 LossScaler = keras.optimizers.LossScaleOptimizer
 _AVERAGES = "_model_variables_moving_average"
+_VERSION = tuple(map(int, keras.version().split(".")[:2]))
 
 
 class _Hooks(Mixin):
@@ -21,16 +21,18 @@ class _Hooks(Mixin):
     built: bool
 
     def build(self, *args: Any, **kwargs: Any) -> None:
-        (variables,) = map(list, (*args, *kwargs.values()))  # its name differs by class
+        # The name of the one argument differs from class to class.
+        (variables,) = map(list, (*args, *kwargs.values()))
+        self._look_for_scaler()
         if not self.built:
-            with self._syncbn.hiding_accumulation():
+            with self._syncbn.base_view():
                 super().build(weights_among(variables))
             self.built = True
         self._syncbn.build(variables)
 
     @property
     def iterations(self) -> Any:
-        with self._syncbn.hiding_accumulation():
+        with self._syncbn.base_view():
             return super().iterations
 
     @tf.autograph.experimental.do_not_convert
@@ -53,13 +55,6 @@ class _Hooks(Mixin):
                 f"Received {len(grads)} gradients for {len(variables)} variables. Pass the "
                 "variables with them, or `build` the optimizer on all of them first."
             )
-        scaler = common.calling_instance(LossScaler)
-        if scaler and not isinstance(scaler, _ScalerHooks) and _several_replicas():
-            _checks.warn(
-                "Keras's LossScaleOptimizer looks for an overflow on the first replica only, so "
-                "one on another replica makes the weights NaN. Call `wrap_model(model)` before "
-                "`compile`, or pass the LossScaleOptimizer itself to `wrap_optimizer`."
-            )
         self._intercept(list(zip(grads, variables)), lambda pairs: base(*map(list, zip(*pairs))))
         return None
 
@@ -68,17 +63,24 @@ class _Hooks(Mixin):
             _build_once(self, [variable for _, variable in pairs])
             self._syncbn.apply(pairs, base_step)
 
+    def _look_for_scaler(self) -> None:
+        # `compile` may put a stock loss scaler around this optimizer. Keras leaves no trace of
+        # that on the inner optimizer, so it shows only when the scaler calls `build`.
+        if scaler := call_stack.calling_instance(LossScaler):
+            self._syncbn.loss_scaling.meet_scaler(scaler, isinstance(scaler, _ScalerHooks))
+
     def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
-        super().finalize_variable_values(weights_among(var_list))
+        with self._syncbn.base_view():
+            super().finalize_variable_values(weights_among(var_list))
 
 
 class _ScalerHooks(Mixin):
-    """The inner optimizer is wrapped too and does the rest."""
+    """The scaler's inner optimizer is wrapped too, and does the rest."""
 
     _syncbn: Interceptor
 
     def build(self, var_list: Sequence[Any]) -> None:
-        with self._syncbn.hiding_accumulation():
+        with self._syncbn.base_view():
             super().build(var_list)
 
     @tf.autograph.experimental.do_not_convert
@@ -88,25 +90,26 @@ class _ScalerHooks(Mixin):
         super().apply(grads, trainable_variables)
 
     def check_finite(self, grads: Sequence[Any]) -> tf.Tensor:
-        return common.on_all_replicas(super().check_finite(grads))
+        return self._syncbn.loss_scaling.all_finite(super().check_finite(grads))
 
 
 class _PaddedAverages(_Hooks):
-    """For a `SwapEMAWeights` that pairs the averages with all the model's variables by position.
+    """Before Keras 3.15, `SwapEMAWeights` pairs the averages with all the model's variables.
 
-    It gets a copy of each statistic as that statistic's average, so its swap changes nothing.
+    So all but the base optimizer see a copy of each statistic as its average, and a swap leaves
+    the statistics as they are.
     """
 
     @property
     def _model_variables_moving_average(self) -> list[Any]:
         if _AVERAGES not in vars(self):
             raise AttributeError(_AVERAGES)
-        if not common.calling_instance(keras.callbacks.SwapEMAWeights):
+        if self._syncbn.in_base_view():
             return vars(self)[_AVERAGES]
         averages = iter(vars(self)[_AVERAGES])
-        with common.scope_of(self._distribution_strategy):
+        with tf.init_scope(), scope_of(self._distribution_strategy):
             return [
-                tf.Variable(variable.numpy()) if common.owner_of(variable) else next(averages)
+                tf.Variable(variable.numpy()) if owner_of(variable) else next(averages)
                 for variable in self._syncbn.variables
             ]
 
@@ -116,7 +119,7 @@ class _PaddedAverages(_Hooks):
 
 
 def _build_once(optimizer: Any, variables: list[Any]) -> None:
-    """Outside the graph, for all replicas: some optimizers assign their slots as they build."""
+    """Builds outside the graph and for all replicas, as some optimizers assign their new slots."""
 
     def build(_: tf.distribute.Strategy) -> None:
         with tf.init_scope(), keras.name_scope(optimizer.name):
@@ -126,15 +129,10 @@ def _build_once(optimizer: Any, variables: list[Any]) -> None:
         context.merge_call(build)
 
 
-def _several_replicas() -> bool:
-    return tf.distribute.get_strategy().num_replicas_in_sync > 1
-
-
 def hooks_for(cls: type) -> type:
     if issubclass(cls, LossScaler):
         return _ScalerHooks
-    swap = keras.callbacks.SwapEMAWeights._tf_swap_variables
-    return _PaddedAverages if "trainable_variables" in swap.__code__.co_names else _Hooks
+    return _PaddedAverages if _VERSION < (3, 15) else _Hooks
 
 
 def is_factory(cls: type) -> bool:
@@ -142,15 +140,36 @@ def is_factory(cls: type) -> bool:
     return False
 
 
-def add_state(optimizer: Any, name: str, shape: Any, dtype: tf.DType, additive: bool) -> Any:
-    """A variable of zeros that is saved with the optimizer; as its sum if it is additive."""
+def summing_method(optimizer: Any) -> tuple[str, bool]:
+    """Names the method that sums gradients over replicas, and says whether it is Keras's own."""
+    name = "_all_reduce_sum_gradients"
+    return name, getattr(type(optimizer), name) is getattr(keras.optimizers.Optimizer, name)
+
+
+def loss_scale(optimizer: Any, scaler: Any) -> Any:
+    """Returns the factor on the loss of the current step, or None if it has none."""
+    if scaler is None:
+        return optimizer.loss_scale_factor
+    return scaler.dynamic_scale.value if scaler.built else scaler.initial_scale
+
+
+def is_inside_scaler(optimizer: Any) -> bool:
+    """Whether a scaler has this optimizer sum the gradients first, which only Keras 2's does."""
+    return False
+
+
+def new_state(optimizer: Any, name: str, shape: Any, dtype: tf.DType, additive: bool) -> Any:
+    """Makes a variable of zeros. An additive one is saved as the sum of the replicas' copies."""
     local = {"synchronization": "on_read", "aggregation": "sum"} if additive else {}
     with keras.name_scope(optimizer.name):
-        variable = keras.Variable(
+        return keras.Variable(
             "zeros", tuple(shape), dtype.name, trainable=False, autocast=False, name=name, **local
         )
+
+
+def save_with(optimizer: Any, name: str, variable: Any) -> None:
+    """Adds a variable to the end of the optimizer's saved state."""
     optimizer._track_variable(variable)
-    return variable.value
 
 
 def take_over(optimizer: Any) -> tuple[list[Any], int, Pairs]:
@@ -162,9 +181,9 @@ def take_over(optimizer: Any) -> tuple[list[Any], int, Pairs]:
     if not optimizer.built:
         return [], 0, []
     variables = list(optimizer._trainable_variables)
-    if any(map(common.owner_of, variables)) and not int(optimizer._iterations.numpy()):
+    if any(map(owner_of, variables)) and not int(optimizer._iterations.numpy()):
         # Its first step was refused, which can leave slots that were never initialized.
-        for slot in list(optimizer._variables):
+        for slot in optimizer.variables:
             if slot is not optimizer._iterations and slot is not optimizer._learning_rate:
                 optimizer._untrack_variable(slot)
         optimizer._trainable_variables_indices, optimizer.built = {}, False
@@ -173,7 +192,7 @@ def take_over(optimizer: Any) -> tuple[list[Any], int, Pairs]:
         # Keras pairs these two lists by position, and has no average for a statistic.
         averages = zip(variables, optimizer._model_variables_moving_average)
         optimizer._model_variables_moving_average = [
-            average for variable, average in averages if common.owner_of(variable) is None
+            average for variable, average in averages if owner_of(variable) is None
         ]
         optimizer._trainable_variables = weights_among(variables)
     if not optimizer.gradient_accumulation_steps:
@@ -186,9 +205,9 @@ def take_over(optimizer: Any) -> tuple[list[Any], int, Pairs]:
     for accumulator, _ in held:
         optimizer._untrack_variable(accumulator)
     del optimizer._accumulated_gradients
-    return variables, pending, [(a.value, v) for a, v in held if common.owner_of(v) is None]
+    return variables, pending, [(a.value, v) for a, v in held if owner_of(v) is None]
 
 
-def passes_through(variable: Any) -> bool:
-    """Whether the gradient is a new value, as for float8 scales, which must not be summed."""
+def is_overwritten(variable: Any) -> bool:
+    """Whether the variable's gradient is its new value, as for the scales of float8 training."""
     return getattr(variable, "overwrite_with_gradient", False)

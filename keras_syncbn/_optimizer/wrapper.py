@@ -4,10 +4,11 @@ import dataclasses
 import functools
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from keras_syncbn import _compat, _subclassing
-from keras_syncbn._optimizer.options import NAMES, Options
+from keras_syncbn import _collectives, _compat, _subclassing
+from keras_syncbn._optimizer.options import NAMES, OptimizerOptions
 from keras_syncbn._optimizer.updater import Updater
 
 
@@ -24,6 +25,9 @@ def wrap_optimizer(optimizer_class: Any, *, bn_momentum: float | None = None) ->
     - `accumulation_reduction="mean"`, or `"sum"`: how their gradients are reduced.
     - `sync_after_accumulate=True`: communicate once per update, not for every micro-batch.
 
+    Its `apply_gradients(pairs, weight=n)` makes a micro-batch count n times in the mean, where n
+    is its number of rows or of unmasked positions. Under `wrap_model`, `fit` does that itself.
+
     With accumulation, each replica holds one more copy of the weights. It is saved with the
     optimizer, and cleared by an update or by `flush()`.
 
@@ -39,7 +43,7 @@ def wrap_optimizer(optimizer_class: Any, *, bn_momentum: float | None = None) ->
         >>> AdamW(1e-3, gradient_accumulation_steps=4).get_config()["accumulation_reduction"]
         'mean'
     """
-    bn_momentum = Options(bn_momentum=bn_momentum).bn_momentum
+    bn_momentum = OptimizerOptions(bn_momentum=bn_momentum).bn_momentum
     optimizers = _compat.optimizers.OPTIMIZERS
     if isinstance(optimizer_class, optimizers):
         changes = {} if bn_momentum is None else {"bn_momentum": bn_momentum}
@@ -55,7 +59,7 @@ def wrap_optimizer(optimizer_class: Any, *, bn_momentum: float | None = None) ->
 
 def _option(name: str) -> property:
     def get(self: Any) -> Any:
-        if name == "gradient_accumulation_steps" and self._syncbn.accumulation_hidden:
+        if name == "gradient_accumulation_steps" and self._syncbn.in_base_view():
             return None
         return getattr(self._syncbn.options, name)
 
@@ -64,13 +68,15 @@ def _option(name: str) -> property:
 
 def _pop_options(arguments: dict[str, Any]) -> dict[str, Any]:
     given = {name: arguments.pop(name) for name in NAMES if name in arguments}
-    Options(**given)
-    # None is "not given", and must not undo what a loss scaler's inner optimizer has.
+    OptimizerOptions(**given)
+    # None means "not given", and must not undo what a loss scaler's inner optimizer has.
     unset = ("gradient_accumulation_steps", "bn_momentum")
     return {name: value for name, value in given.items() if value is not None or name not in unset}
 
 
-class _Wrapped(_compat.Mixin):
+class _OptimizerMixin(_compat.Mixin):
+    """The arguments and methods that every wrapped optimizer has."""
+
     _syncbn: Updater
     _syncbn_base: type
     _syncbn_momentum: float | None = None
@@ -87,6 +93,25 @@ class _Wrapped(_compat.Mixin):
         super().__init__(*args, **kwargs)
         _share_with_inner(self)
         self._syncbn.configure(**options)
+
+    @tf.autograph.experimental.do_not_convert
+    def apply_gradients(
+        self, grads_and_vars: Any, *args: Any, weight: Any = None, **kwargs: Any
+    ) -> Any:
+        """Takes one micro-batch, which counts `weight` times in the mean of an accumulation.
+
+        The weight is the number that the loss averages over. If replicas pass different ones,
+        their mean is used.
+        """
+        if weight is None:
+            return super().apply_gradients(grads_and_vars, *args, **kwargs)
+        if self.accumulation_reduction != "mean":
+            raise ValueError(
+                '`weight` and `accumulation_reduction="sum"` exclude each other, as only a mean '
+                "has weights. Drop `weight`, and multiply the loss by it if you need to."
+            )
+        with self._syncbn.weighted(functools.partial(_mean_weight, _checked_weight(weight))):
+            return super().apply_gradients(grads_and_vars, *args, **kwargs)
 
     @tf.autograph.experimental.do_not_convert
     def flush(self) -> None:
@@ -110,6 +135,27 @@ class _Wrapped(_compat.Mixin):
         return _wrap_instance(super().from_config(config, *args, **kwargs), **options)
 
 
+def _checked_weight(weight: Any) -> tf.Tensor:
+    message = "`weight` must be one finite number that is not negative, such as a number of rows."
+    if not tf.is_tensor(weight):
+        weight = np.asarray(weight)
+        if weight.dtype.kind not in "iuf":
+            raise TypeError(f"{message} Received: weight={weight.tolist()!r}")
+    weight = tf.cast(weight, tf.float32)
+    known = tf.get_static_value(weight)
+    if weight.shape.rank or (known is not None and not 0 <= known < np.inf):
+        raise ValueError(f"{message} Received: weight={weight}")
+    if known is not None or _compat.tf_internals.in_xla():
+        return weight
+    valid = (weight >= 0) & (weight < np.inf)
+    with tf.control_dependencies([tf.raw_ops.Assert(condition=valid, data=[message, weight])]):
+        return tf.ensure_shape(weight, ())
+
+
+def _mean_weight(weight: tf.Tensor) -> tf.Tensor:
+    return _collectives.sum_on_host(weight) / _collectives.replica_count()
+
+
 class WrappedOptimizer(_subclassing.Loader):
     """Loads a saved wrapped optimizer."""
 
@@ -123,10 +169,11 @@ class WrappedOptimizer(_subclassing.Loader):
 @functools.cache
 def _wrap_class(base: type, bn_momentum: float | None) -> type:
     attributes: dict[str, Any] = {"_syncbn_momentum": bn_momentum}
-    if issubclass(base, _Wrapped):
+    recipe = _wrap_class, (base, bn_momentum)
+    if issubclass(base, _OptimizerMixin):
         if bn_momentum in (None, base._syncbn_momentum):
             return base
-        return WrappedOptimizer.derive(base, (), **attributes)
+        return WrappedOptimizer.derive(base, (), recipe, **attributes)
     if _compat.optimizers.is_factory(base):
 
         def make(cls: Any, *args: Any, **kwargs: Any) -> Any:
@@ -135,12 +182,12 @@ def _wrap_class(base: type, bn_momentum: float | None) -> type:
             return _wrap_instance(base(*args, **kwargs), **options)
 
         attributes["__new__"] = make
-    mixins = (_Wrapped, _compat.optimizers.hooks_for(base))
-    return WrappedOptimizer.derive(base, mixins, _syncbn_base=base, **attributes)
+    mixins = (_OptimizerMixin, _compat.optimizers.hooks_for(base))
+    return WrappedOptimizer.derive(base, mixins, recipe, _syncbn_base=base, **attributes)
 
 
 def _wrap_instance(optimizer: Any, **options: Any) -> Any:
-    if not isinstance(optimizer, _Wrapped):
+    if not isinstance(optimizer, _OptimizerMixin):
         scaler = isinstance(optimizer, _compat.optimizers.LossScaler)
         variables, pending, held = (
             ([], 0, []) if scaler else _compat.optimizers.take_over(optimizer)
@@ -158,6 +205,7 @@ def _wrap_instance(optimizer: Any, **options: Any) -> Any:
 
 
 def _share_with_inner(optimizer: Any) -> None:
-    """A loss scaler only unscales and vetoes, so its inner optimizer does its updating."""
+    """A loss scaler only unscales or drops gradients, so its inner optimizer does the updating."""
     if isinstance(optimizer, _compat.optimizers.LossScaler):
         vars(optimizer)["_syncbn"] = _wrap_instance(optimizer.inner_optimizer)._syncbn
+        optimizer._syncbn.loss_scaling.meet_scaler(optimizer, wrapped=True)

@@ -1,4 +1,4 @@
-"""Count, mean and squared deviations of some values, and how such triples merge."""
+"""The count, mean and squared deviations of some values, and how such triples merge."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ class Moments(NamedTuple):
     def from_sums(
         cls, origin: tf.Tensor, count: tf.Tensor, first: tf.Tensor, second: tf.Tensor
     ) -> Moments:
-        """From the sums of (x - origin) and of its square."""
+        """Takes the sums of x - origin and of its square."""
         offset = tf.math.divide_no_nan(first, count)
         mean = tf.where(count > 0, origin + offset, tf.zeros_like(offset))
         squares = second - first * offset
@@ -27,17 +27,22 @@ class Moments(NamedTuple):
         return cls(tf.broadcast_to(count, tf.shape(mean)), mean, squares)
 
     def to_sums(self, origin: tf.Tensor) -> tf.Tensor:
-        """The inverse of `from_sums`, stacked. Sums about one origin merge by adding."""
+        """Stacks what `from_sums` takes. Sums about one origin merge by adding."""
         offset = self.mean - origin
         first = self.count * offset
         return tf.stack([self.count, first, self.squares + first * offset])
 
     def merged(self) -> Moments:
         """Pools the parts along the first axis, by Chan's formula."""
+        if self.mean.shape[0] == 1:
+            return Moments(*(tf.squeeze(part, 0) for part in self))
         count = tf.reduce_sum(self.count, 0)
         mean = tf.math.divide_no_nan(tf.reduce_sum(self.count * self.mean, 0), count)
         squares = self.squares + self.count * tf.square(self.mean - mean)
         return Moments(count, mean, tf.reduce_sum(squares, 0))
+
+    def merged_with(self, other: Moments) -> Moments:
+        return Moments(*map(tf.stack, zip(self, other))).merged()
 
     def variance(self, unbiased: bool | tf.Tensor = False) -> tf.Tensor:
         corrected = tf.logical_and(unbiased, self.count > 1)
@@ -45,19 +50,16 @@ class Moments(NamedTuple):
 
 
 def work_dtype(dtype: tf.DType | str) -> tf.DType:
-    """The type in which values of `dtype` are summed: float32 at least."""
+    """Returns the type in which values of `dtype` are summed, which is float32 at least."""
     return tf.float64 if dtype == tf.float64 else tf.float32
 
 
-def truncate(value: tf.Tensor, bits: int) -> tf.Tensor:
-    """Keeps the leading `bits` significant bits of a float64 tensor.
+def round_to_bits(value: tf.Tensor, bits: int) -> tf.Tensor:
+    """Rounds a float64 tensor to this many significant bits.
 
     A cast there and back would be shorter, but XLA may remove such a pair.
     """
-    kept = tf.constant(-1 << (53 - bits), tf.int64)
-    return tf.bitcast(tf.bitwise.bitwise_and(tf.bitcast(value, tf.int64), kept), tf.float64)
-
-
-def representable(value: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
-    """A float64 tensor next to `value` that casts to `dtype` without rounding."""
-    return value if dtype == tf.float64 else truncate(value, 24)
+    dropped = 53 - bits
+    raised = tf.bitcast(value, tf.int64) + tf.constant(1 << dropped >> 1, tf.int64)
+    kept = tf.bitwise.bitwise_and(raised, tf.constant(-1 << dropped, tf.int64))
+    return tf.bitcast(kept, tf.float64)

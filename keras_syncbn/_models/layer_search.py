@@ -1,5 +1,6 @@
 """Finds the layers of a model."""
 
+import gc
 from typing import Any
 
 from keras_syncbn import _compat
@@ -11,7 +12,7 @@ def all_layers(root: Any) -> list[Any]:
 
 
 def normalizations(root: Any) -> list[Any]:
-    """The batch normalization layers, stock or not, each once."""
+    """Returns the batch normalization layers, stock or not, each once."""
     return [layer for layer in all_layers(root) if isinstance(layer, _compat.layers.Normalization)]
 
 
@@ -25,7 +26,9 @@ def check_model(caller: str, model: Any) -> None:
 
 def check_built(caller: str, model: Any) -> None:
     check_model(caller, model)
-    if not model.built:
+    # A container without a `call`, such as a GAN, is never built itself.
+    layers = normalizations(model)
+    if not model.built and not (layers and all(layer.built for layer in layers)):
         raise ValueError(
             f"`{caller}` needs a built model, but '{model.name}' is not built. Give it an "
             "`Input`, or call it on a batch first."
@@ -40,3 +43,15 @@ def required_normalizations(caller: str, model: Any) -> list[Any]:
         f"Model '{model.name}' has no batch normalization layer, so `{caller}` has nothing to do. "
         "`wrap_model` and `wrap_optimizer` work without it."
     )
+
+
+def models_using(layers: list[Any], also: list[Any]) -> list[Any]:
+    """Returns every live model that holds one of these layers, or holds a model that does.
+
+    Keras links a model to its layers but not the other way, so the garbage collector is asked.
+    The models in `also` are candidates too.
+    """
+    wanted = set(map(id, layers))
+    models = [found for found in gc.get_objects() if issubclass(type(found), keras.Model)] + also
+    # A model whose construction failed has no `built`, and cannot list its layers.
+    return [m for m in models if hasattr(m, "built") and wanted & set(map(id, all_layers(m)))]

@@ -1,0 +1,76 @@
+"""What this package needs from TensorFlow beyond its public API."""
+
+import functools
+import weakref
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
+from tensorflow.python.eager import forwardprop_util
+from tensorflow.python.framework import ops
+from tensorflow.python.saved_model import save_context
+
+# TensorFlow does not copy a function with these attributes into its callers.
+NO_INLINE = {"_noinline": True}
+
+
+def in_xla() -> bool:
+    """Whether the calling code is being traced for XLA."""
+    return tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def in_control_flow() -> bool:
+    """Whether the calling code is being traced as the body of a loop or a branch."""
+    return getattr(tf.compat.v1.get_default_graph(), "is_control_flow_graph", False)
+
+
+def in_saved_model() -> bool:
+    """Whether the calling code is being traced for a SavedModel."""
+    return save_context.in_save_context()
+
+
+def allowing_tapes() -> Any:
+    """Within this, a new tape records even while a `ForwardAccumulator` is calling a gradient."""
+    return forwardprop_util.push_forwardprop_state()
+
+
+def have_tangents(tensors: list[tf.Tensor]) -> bool:
+    """Whether a `ForwardAccumulator` is following any of these tensors."""
+    return bool(forwardprop_util.pack_tangents(tensors).tangents)
+
+
+def can_merge_replicas() -> bool:
+    """Whether `merge_call` is available. It is not when XLA compiles each GPU's step alone."""
+    return not tf.__internal__.distribute.strategy_supports_no_merge_call()
+
+
+def free_gradient_with_graph(result: Any) -> Any:
+    """Lets the gradient function behind a `tf.custom_gradient` result die with its graph.
+
+    TensorFlow keeps each such function in a global registry for ever. The function refers to
+    its graph, and so to every weight of the model. There is no public way to remove it. Here
+    its op becomes its owner, and the registry keeps only a weak reference.
+    """
+    if tf.executing_eagerly():
+        return result
+    operation = tf.nest.flatten(result)[0].op
+    name = operation.get_attr("_gradient_op_type").decode()
+    registry = ops.gradient_registry._registry
+    function = registry[name]["type"]
+    operation._gradient_function = function
+    registry[name]["type"] = weakref.proxy(function)
+    weakref.finalize(function, registry.pop, name)
+    return result
+
+
+def sum_both(first: tf.Tensor, second: tf.Tensor, axis: int) -> list[tf.Tensor]:
+    """Takes two sums as one reduction. This runs only within XLA."""
+    zeros = [tf.zeros((), first.dtype)] * 2
+    return xla.variadic_reduce([first, second], zeros, [axis], _pair_adder(first.dtype))
+
+
+@functools.cache
+def _pair_adder(dtype: tf.DType) -> Any:
+    with tf.init_scope():
+        add = tf.function(lambda a, b, c, d: (a + c, b + d), autograph=False)
+        return add.get_concrete_function(*[tf.TensorSpec((), dtype)] * 4)

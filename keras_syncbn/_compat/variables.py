@@ -1,0 +1,40 @@
+"""Variables under a strategy, and the mark that ties a statistic to its layer."""
+
+import contextlib
+from typing import Any
+
+import tensorflow as tf
+
+_OWNER = "syncbn_layer"
+
+
+def mark_statistic(variable: Any, layer: Any) -> None:
+    for part in (variable, *components(variable)):
+        setattr(part, _OWNER, layer)
+
+
+def owner_of(variable: object) -> Any:
+    """Returns the layer whose statistic this variable is, or None."""
+    return getattr(variable, _OWNER, None)
+
+
+def weights_among(variables: Any) -> list[Any]:
+    """Returns the variables that are not statistics."""
+    return [variable for variable in variables if owner_of(variable) is None]
+
+
+def components(variable: Any) -> tuple[Any, ...]:
+    """Returns a variable's copies on this worker's devices."""
+    return variable.values if isinstance(variable, tf.distribute.DistributedValues) else (variable,)
+
+
+def strategy_of(variable: tf.Variable) -> tf.distribute.Strategy:
+    """Returns the strategy that a variable was made under, or else the current one."""
+    return getattr(variable, "_distribute_strategy", None) or tf.distribute.get_strategy()
+
+
+def scope_of(strategy: tf.distribute.Strategy) -> contextlib.AbstractContextManager[Any]:
+    """Returns the strategy's scope, unless the caller is in it or in one of its replicas."""
+    if strategy is tf.distribute.get_strategy():
+        return contextlib.nullcontext()
+    return strategy.scope()

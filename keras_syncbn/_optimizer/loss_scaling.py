@@ -1,0 +1,58 @@
+"""What a wrapped optimizer does about a loss scaler around it.
+
+A micro-batch that overflows on any replica is dropped on all of them.
+"""
+
+import weakref
+from typing import Any
+
+import tensorflow as tf
+
+from keras_syncbn import _checks, _collectives, _compat
+from keras_syncbn._compat import Pairs
+
+
+class LossScaling:
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer = optimizer
+        self._scaler: weakref.ref[Any] | None = None
+        self._scaler_is_wrapped = False
+
+    def meet_scaler(self, scaler: Any, wrapped: bool) -> None:
+        self._scaler, self._scaler_is_wrapped = weakref.ref(scaler), wrapped
+
+    def scale(self) -> tf.Tensor | None:
+        """Returns the factor on the current step's loss, or None if there is none that is known."""
+        scale = _compat.optimizers.loss_scale(self._optimizer, self._scaler and self._scaler())
+        return None if scale is None else tf.cast(tf.convert_to_tensor(scale), tf.float32)
+
+    def all_finite(self, finite_here: tf.Tensor) -> tf.Tensor:
+        return tf.equal(_collectives.sum_on_host(tf.cast(~finite_here, tf.float32)), 0)
+
+    def warn_of_unwrapped_scaler(self) -> None:
+        if self._scaler and not self._scaler_is_wrapped and _collectives.replica_count() > 1:
+            _checks.warn(
+                "Keras's LossScaleOptimizer looks for an overflow on the first replica only, so "
+                "one on another replica makes the weights NaN. Call `wrap_model(model)` before "
+                "`compile`, or pass the LossScaleOptimizer itself to `wrap_optimizer`."
+            )
+
+    def spread_overflow(self, pairs: Pairs, place: int) -> Pairs:
+        """Puts NaN in the gradient at `place` if any replica has overflowed.
+
+        Keras 2's scaler would learn of an overflow from the sum, which is not taken until later.
+        """
+        values = [getattr(gradient, "values", gradient) for gradient, _ in pairs]
+        finite = [tf.reduce_all(tf.math.is_finite(value)) for value in values if value is not None]
+        gradient, variable = pairs[place]
+        nan = tf.constant(float("nan"), gradient.dtype)
+        marked = tf.where(self.all_finite(tf.reduce_all(finite)), gradient, nan)
+        return [*pairs[:place], (marked, variable), *pairs[place + 1 :]]
+
+
+def with_payload_restored(pairs: Pairs, scale: tf.Tensor) -> Pairs:
+    """Undoes the division by the loss scale, which Keras 2 applies to pseudo-gradients too."""
+    return [
+        (g * tf.cast(scale, g.dtype) if g is not None and _compat.owner_of(v) else g, v)
+        for g, v in pairs
+    ]

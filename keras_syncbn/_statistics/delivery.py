@@ -1,0 +1,117 @@
+"""Follows a layer's statistics on their way to a wrapped optimizer, and warns if none gets them."""
+
+import collections
+import contextlib
+import threading
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from keras_syncbn import _checks, _collectives, _compat
+
+# An eager layer is checked after every so many calls, and warns at the second check in a row
+# that finds no update.
+_CALLS_PER_CHECK = 50
+
+
+class _Watch(threading.local):
+    """While a step is watched, this maps each layer that it trains to its earlier deliveries."""
+
+    layers: dict[Any, int] | None = None
+
+
+_watch = _Watch()
+
+
+class Delivery:
+    """What Python has seen of one layer's calls. In a graph it sees them only while tracing."""
+
+    def __init__(self) -> None:
+        self.last_call_trained = False
+        self.undelivered = False  # whether a training call came after the last delivery
+        self.deliveries = 0
+        self.warned = False
+        self._receiver: weakref.ref[Any] | None = None
+        self._eager_calls = 0
+        self._iterations: int | None = None
+        self._passes: collections.Counter[int] = collections.Counter()
+        self._last_passes = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of a layer starts with no history."""
+        return Delivery, ()
+
+    @property
+    def receiver(self) -> Any:
+        """The wrapped optimizer that last took up the layer's statistics, or None."""
+        return self._receiver and self._receiver()
+
+    @receiver.setter
+    def receiver(self, optimizer: Any) -> None:
+        self._receiver = weakref.ref(optimizer)
+
+    def note_training_call(self, layer: Any) -> None:
+        self.last_call_trained = self.undelivered = True
+        if _watch.layers is not None:
+            _watch.layers.setdefault(layer, self.deliveries)
+        if not tf.executing_eagerly() or _collectives.local_replica():
+            return
+        self._eager_calls += 1
+        if self._eager_calls % _CALLS_PER_CHECK == 0:
+            # A traced step may be training the layer between these calls, unseen by Python.
+            receiver, before = self.receiver, self._iterations
+            self._iterations = 0 if receiver is None else int(receiver.iterations.numpy())
+            if self._eager_calls > _CALLS_PER_CHECK and self._iterations == before:
+                warn_of_stale([layer], "their statistics reach no wrapped optimizer")
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Forgets the calls that are made within this, and gives no warning for them."""
+        before, self.warned = dict(vars(self)), True
+        try:
+            yield
+        finally:
+            vars(self).update(before)
+
+    def note_backward_pass(self) -> None:
+        # The body of a loop is traced once, and may run any number of times.
+        passes = 2 if _compat.tf_internals.in_control_flow() else 1
+        self._passes[_collectives.local_replica()] += passes
+
+    def deliver(self, optimizer: Any) -> int:
+        """Notes that a payload has arrived, and returns how many backward passes came before it."""
+        self.receiver, self.undelivered = optimizer, False
+        self.deliveries += 1
+        self._eager_calls = 0
+        # A function that was traced earlier repeats the passes that it had then.
+        self._last_passes = self._passes.pop(_collectives.local_replica(), self._last_passes)
+        return self._last_passes
+
+
+@contextlib.contextmanager
+def watching_step() -> Iterator[None]:
+    """Warns of the layers that train in this step, and whose statistics it does not apply."""
+    layers: dict[Any, int] = {}
+    outer, _watch.layers = _watch.layers, layers
+    try:
+        yield
+    finally:
+        _watch.layers = outer
+    missed = (layer for layer, before in layers.items() if layer.delivery.deliveries == before)
+    warn_of_stale(missed, "their statistics reach no wrapped optimizer in `train_step`")
+
+
+def warn_of_stale(layers: Iterable[Any], cause: str) -> None:
+    """Warns that these layers' statistics are not updated, once for each layer."""
+    new = [layer for layer in layers if not layer.delivery.warned]
+    for layer in new:
+        layer.delivery.warned = True
+    if new:
+        _checks.warn(
+            f"The layers {[layer.name for layer in new]} ran in training mode, but {cause}, so "
+            'their moving statistics are not updated. With `updates="call"` a layer updates them '
+            "itself, as the stock layer does. Or set them with `keras_syncbn.recalibrate`, or call "
+            "the layers with `training=False`."
+        )

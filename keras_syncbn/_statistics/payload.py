@@ -1,0 +1,153 @@
+"""The payload: a call's moments, written as the pseudo-gradients of the layer's statistics.
+
+A tape adds up the gradients of a layer's calls, so every entry is a sum over calls. All entries
+are so small that they vanish from any norm and pass any clipping. If a user scales all gradients
+by one factor, the marker shows that factor and it is divided out again.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from keras_syncbn._statistics.channels import Channels
+from keras_syncbn._statistics.moments import Moments, round_to_bits
+
+
+class Payload(NamedTuple):
+    """The rows of one call, for n values per channel whose mean is `origin` + d.
+
+    The first six are the gradient of the carrier, and say all that is needed. The carrier's value
+    is zero, so a penalty on the weights adds nothing to them. The two remainders are the gradients
+    of the moving mean and variance. They only add precision, since a penalty drowns them.
+    """
+
+    marker: tf.Tensor  # a constant
+    count: tf.Tensor  # n
+    origin: tf.Tensor  # the moving mean at the time of the call, rounded
+    first: tf.Tensor  # the leading bits of n d
+    second: tf.Tensor  # the leading bits of n d²
+    squares: tf.Tensor  # the squared deviations from the call's own mean
+    first_remainder: tf.Tensor
+    second_remainder: tf.Tensor
+
+
+class GradientSums(NamedTuple):
+    """Two more rows of the carrier, which the backward pass adds if the layer has a memory."""
+
+    sum_dy: tf.Tensor
+    sum_dy_xhat: tf.Tensor
+
+
+class Decoded(NamedTuple):
+    """What some layers' payloads say, per channel."""
+
+    moments: Moments  # of all calls together
+    calls: tf.Tensor
+    factor: tf.Tensor  # what the gradients were multiplied by after the backward pass
+    intact: tf.Tensor  # False if they were changed in any other way, which makes the moments NaN
+
+
+CARRIER_ROWS = Payload._fields.index("first_remainder")
+# Powers of two, so that multiplying by them is exact.
+_UNIT = 2.0**-72
+GRADIENT_SUMS_UNIT = 2.0**-32
+# The marker is far larger than any count. Noise, signs and offsets make the two alike.
+_MARKER = 2.0**40
+_MOST_VALUES = 2.0**34
+_MOST_CALLS = 2.0**16
+# Leading parts leave four bits of a float32 free, so the sum over a few calls is not rounded.
+_LEADING_BITS = 20
+_EXACT_CALLS = 16
+# The origin is shorter, as its sum must be exact for hundreds of calls.
+_ORIGIN_BITS = 16
+# Smaller entries than this may have been flushed to zero.
+_UNDERFLOW = 4 * float(np.finfo(np.float32).tiny) / _UNIT
+
+
+def encode(moments: Moments, moving_mean: tf.Tensor) -> tf.Tensor:
+    """Returns the stacked payload of one call, in the type of the statistics."""
+    dtype = moving_mean.dtype
+    origin = round_to_bits(tf.cast(moving_mean, tf.float64), _ORIGIN_BITS)
+    count = _leading(moments.count, dtype)
+    offset = moments.mean - origin
+    first = count * offset
+    second = first * offset
+    leading = _leading(first, dtype), _leading(second, dtype)
+    marker = tf.constant(_MARKER, tf.float64, moving_mean.shape)
+    remainders = first - leading[0], second - leading[1]
+    rows = Payload(marker, count, origin, *leading, moments.squares, *remainders)
+    return tf.cast(tf.stack(rows) * _UNIT, dtype)
+
+
+def _leading(value: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    return value if dtype == tf.float64 else round_to_bits(value, _LEADING_BITS)
+
+
+def decode(
+    rows: tf.Tensor, channels: Channels, passes: Sequence[int], narrow: Sequence[bool]
+) -> Decoded:
+    """Reads the joined payloads of some layers.
+
+    Args:
+        rows: The stacked rows of `Payload`, in float64.
+        channels: The layers' channels.
+        passes: For each layer, how many backward passes it has seen. See `_count_calls`.
+        narrow: For each layer, whether its payload was float32.
+    """
+    marker = rows[0] * (1 / (_MARKER * _UNIT))
+    # Dividing by the marker gives the average call, whatever the factor was.
+    average = Payload(*tf.unstack(tf.math.divide_no_nan(rows, marker * _UNIT)))
+    # A remainder that is larger than rounding allows holds a penalty's gradient, and is dropped.
+    limit = 2.0 ** (1 - _LEADING_BITS)
+    precise = (tf.abs(average.second_remainder) <= limit * average.second) & (
+        tf.square(average.first_remainder) <= limit**2 * average.count * average.second
+    )
+    zeros = tf.zeros_like(marker)
+    first_remainder = tf.where(precise, average.first_remainder, zeros)
+    second = average.second + tf.where(precise, average.second_remainder, zeros)
+    first = average.first + first_remainder
+    spread = second - tf.math.divide_no_nan(tf.square(first), average.count)
+
+    several = tf.equal(marker, tf.round(marker)) & (marker > 1) & (marker <= _MOST_CALLS)
+    exact = precise & several & (marker <= _EXACT_CALLS)
+    rounding = second * tf.where(exact, tf.constant(2.0**-40, tf.float64), 4 * limit)
+    rounding += _UNDERFLOW / tf.abs(marker)
+    same_mean = channels.all_in_layer(spread <= rounding)
+    calls = _count_calls(marker, several, same_mean, channels.repeat(passes))
+
+    # Scaling has rounded a single call's leading parts, and rounding them again undoes that.
+    single = tf.equal(calls, 1)
+    leading = tf.stack([average.count, average.origin, average.first])
+    leading = tf.where(
+        single & channels.repeat(narrow), round_to_bits(leading, _LEADING_BITS), leading
+    )
+    count, origin, first = tf.unstack(leading)
+    mean = origin + tf.math.divide_no_nan(first + first_remainder, count)
+    squares = average.squares + tf.where(single | (spread < 0), zeros, spread)
+
+    # Each test is False for a NaN, which comes from the data and is no fault of the user's loop.
+    altered = (
+        (tf.abs(average.count - _MOST_VALUES / 2) > _MOST_VALUES / 2)
+        | (tf.abs(average.count - channels.first_in_layer(average.count)) > 1e-3 * average.count)
+        | (average.squares < 0)
+        | (spread < -1e3 * rounding)
+        | (tf.equal(marker, 0) & tf.reduce_any(tf.abs(rows[:CARRIER_ROWS]) > 0, 0))
+    )
+    squares = tf.where(altered, tf.constant(np.nan, tf.float64), squares * calls)
+    return Decoded(Moments(count * calls, mean, squares), calls, marker / calls, ~altered)
+
+
+def _count_calls(
+    marker: tf.Tensor, several: tf.Tensor, same_mean: tf.Tensor, passes: np.ndarray
+) -> tf.Tensor:
+    """Splits the marker, which is the number of calls times the user's factor.
+
+    `several` says that the marker is a whole number above 1, as it is for several calls without
+    a factor. Calls with different means cannot be one. That leaves one case open: a call that was
+    doubled looks just like two calls with the same mean. The number of backward passes settles it.
+    """
+    single = same_mean & (~several | (passes == 1))
+    guess = tf.constant(np.maximum(passes, 2), tf.float64)
+    return tf.where(single, tf.ones_like(marker), tf.where(several, marker, guess))
