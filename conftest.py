@@ -32,7 +32,13 @@ def _without_autotuning(*arguments, make=multi_device_iterator_ops._create_devic
 multi_device_iterator_ops._create_device_dataset = _without_autotuning
 
 
+def pytest_addoption(parser):
+    parser.addoption("--no-grappler", action="store_true", help="run graphs as they were traced")
+
+
 def pytest_configure(config):
+    if config.option.no_grappler:
+        tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
     config.addinivalue_line("filterwarnings", "error::keras_syncbn._checks.SyncBNWarning")
 
 

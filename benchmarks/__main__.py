@@ -8,6 +8,7 @@ import sys
 
 SECTIONS = {
     "layer": "layer.one_layer",
+    "modes": "modes.all_modes",
     "sizes": "layer.changing_sizes",
     "step": "steps.resnet20",
     "profile": "steps.profile",

@@ -1,4 +1,7 @@
-"""Trains one small network with the stock layer and with ours, on shards sorted by label."""
+"""Shows on the digits data what the stock layer loses when a batch is split, and what ours keeps.
+
+The first part splits batches over replicas, and the second into micro-batches.
+"""
 
 import argparse
 import importlib.util
@@ -15,6 +18,8 @@ from keras_syncbn._compat import keras
 _BATCH = 96
 _MOMENTUM = 0.9
 _TRAINING_ROWS = 15 * _BATCH
+# The second part accumulates this many micro-batches of this many rows.
+_STEPS, _ROWS = 8, 2
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -23,7 +28,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument(
         "--accumulate", type=int, default=1, metavar="K", help="micro-batches per update (1)"
     )
-    parser.add_argument("--epochs", type=int, default=12, help="passes over the data (12)")
+    parser.add_argument(
+        "--epochs", type=int, default=12, help="passes over the data in the first part (12)"
+    )
     flags = parser.parse_args(arguments)
     gpus = len(tf.config.list_physical_devices("GPU"))
     replicas = (gpus if gpus > 1 else 2) if flags.replicas is None else flags.replicas
@@ -43,6 +50,16 @@ def main(arguments: Sequence[str] | None = None) -> None:
     print("\nThe mean's error is in standard deviations; the variance's is relative.")
     if flags.accumulate > 1:
         print("Stock Keras 3 cannot accumulate under a strategy, so stock took each batch whole.")
+
+    print(f"\nA dense network on one device, {_STEPS * _ROWS} rows in each update:\n")
+    print(f"{'':44}{'test accuracy':>15}")
+    for name, steps, accumulated in (
+        (f"one batch of {_STEPS * _ROWS}", 1, False),
+        (f"accumulated, stock: {_STEPS} micro-batches of {_ROWS}", _STEPS, False),
+        ("accumulated, keras_syncbn: the same", _STEPS, True),
+    ):
+        print(f"{name:44}{_accuracy_when_split(steps, accumulated):15.1%}", flush=True)
+    print("\nThe last row has `convert(model, accumulated=True)`.")
 
 
 def _strategy(replicas: int, on_gpus: bool) -> tf.distribute.Strategy:
@@ -76,7 +93,7 @@ def _network(norm: Any) -> keras.Model:
 def _train(
     ours: bool, strategy: tf.distribute.Strategy, accumulate: int, epochs: int
 ) -> tuple[float, float, float, float]:
-    """The errors of the first layer's mean and variance, the accuracy, and the time per update."""
+    """Returns the errors of the first mean and variance, the accuracy, and the time per update."""
     images, labels = _digits()
     replicas = strategy.num_replicas_in_sync
     size = _BATCH - _BATCH % (replicas * accumulate)
@@ -115,9 +132,32 @@ def _train(
     norm = model.layers[1]
     mean_error = np.abs(norm.moving_mean.numpy() - watch.mean) / np.sqrt(watch.variance)
     variance_error = np.abs(norm.moving_variance.numpy() / watch.variance - 1)
-    predicted = np.argmax(model(images[_TRAINING_ROWS:]), -1)
-    accuracy = np.mean(predicted == labels[_TRAINING_ROWS:])
-    return mean_error.max(), variance_error.max(), accuracy, float(np.median(watch.seconds))
+    return mean_error.max(), variance_error.max(), _accuracy(model), float(np.median(watch.seconds))
+
+
+def _accuracy(model: keras.Model) -> float:
+    images, labels = (part[_TRAINING_ROWS:] for part in _digits())
+    return float(np.mean(np.argmax(model(images), -1) == labels))
+
+
+def _accuracy_when_split(steps: int, accumulated: bool) -> float:
+    """Trains from the same weights on the same rows, with each batch split into `steps` parts."""
+    keras.utils.set_random_seed(0)
+    layers = keras.layers
+    # The stock layer moves its statistics with every micro-batch, so it gets the same span.
+    momentum = _MOMENTUM if accumulated else _MOMENTUM ** (1 / steps)
+    stack = [keras.Input((8, 8, 1)), layers.Flatten()]
+    for _ in range(3):
+        stack += [layers.Dense(64), layers.BatchNormalization(momentum=momentum), layers.ReLU()]
+    model = keras.Sequential([*stack, layers.Dense(10)])
+    if accumulated:
+        ksb.convert(model, accumulated=True)
+    # Keras 2 cannot accumulate, so the stock layer borrows our optimizer.
+    optimizer = ksb.wrap_optimizer(keras.optimizers.SGD)(0.05, gradient_accumulation_steps=steps)
+    model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    images, labels = (part[:_TRAINING_ROWS] for part in _digits())
+    model.fit(images, labels, _STEPS * _ROWS // steps, epochs=3, verbose=0, shuffle=False)
+    return _accuracy(model)
 
 
 class _Watch(keras.callbacks.Callback):

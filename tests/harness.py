@@ -81,8 +81,21 @@ def scaled_gradients(optimizer, tape, loss, variables):
     return getattr(optimizer, "get_unscaled_gradients", list)(gradients)
 
 
-def trainer(replicas, model, optimizer, mode="graph", loss=None, edit=None):
-    """A `runner` of a custom training step on `x`, or on `(x, mask)`."""
+def build(replicas, optimizer, variables):
+    with scope(replicas):
+        if not hasattr(optimizer, "build"):  # It is one of Keras 2's legacy optimizers.
+            getattr(optimizer, "inner_optimizer", optimizer)._create_all_weights(variables)
+        elif not getattr(optimizer, "built", False):
+            optimizer.build(variables)
+
+
+def trainer(replicas, model, optimizer, mode="graph", loss=None, edit=None, lazily=False):
+    """A `runner` of a custom training step on `x`, or on `(x, mask)`.
+
+    The optimizer is built first, unless `lazily`, as a step that makes variables is traced twice.
+    """
+    if mode != "eager" and not lazily:
+        build(replicas, optimizer, model.trainable_weights)
 
     def default_loss(data):
         x, mask = data if isinstance(data, tuple) else (data, None)

@@ -109,7 +109,9 @@ def check_case(case, replicas, steps, mode="graph", **options):
         optimizer = CASES[case](wrap, model)
     width = replicas or 1
     rows = 4 * width * (steps if options.get("accumulation_reduction") == "sum" else 1)
-    train = h.trainer(replicas, model, optimizer, mode, fit_loss(model, rows))
+    # These optimizers do more in `build` than make slots, so the traced step has to build them.
+    lazily = any(name in case for name in ("Nadam", "multi", "Lookahead", "Moving", "ema"))
+    train = h.trainer(replicas, model, optimizer, mode, fit_loss(model, rows), lazily=lazily)
     expected = (0.0, 1.0)
     for update in range(2):
         data = h.pieces([(4, 3)] * width * steps, seed=update)

@@ -83,3 +83,8 @@ def test_the_demo_shows_the_difference():
     )
     assert max(map(float, ours[:2])) < 1e-5 < 1e-2 < min(map(float, stock[:2]))
     assert float(ours[2]) > 30
+    large, alone, remembered = (
+        float(re.search(rf"^{name}.* (\S+)%", printed, re.MULTILINE).group(1))
+        for name in ("one batch", "accumulated, stock", "accumulated, keras_syncbn")
+    )
+    assert remembered - alone > (large - alone) / 2 > 3

@@ -18,6 +18,7 @@ def run(data, upstream, masks=None, mode="graph", **options):
     replicas = len(data)
     with h.scope(replicas):
         layer, optimizer = make(data[0].shape, **{"synchronized": True, **options}), h.SGD(0.0)
+    h.build(replicas, optimizer, layer.trainable_weights)
 
     def step(values):
         x, dy, *mask = values
