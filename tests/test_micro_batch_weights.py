@@ -58,6 +58,19 @@ def test_fit_equals_one_batch(case, replicas):
     h.assert_close(model.get_weights(), stock.get_weights(), 1e-6)
 
 
+def test_each_replica_keeps_its_own_added_losses_while_they_count_positions():
+    results = []
+    for replicas in (0, 2):
+        with h.scope(replicas):
+            start = keras.initializers.GlorotUniform(1)
+            dense = keras.layers.Dense(3, kernel_initializer=start, activity_regularizer="l2")
+            model = keras.Sequential([keras.Input((4, 3)), dense])
+            ksb.wrap_model(model).compile("sgd", ignoring, run_eagerly=True)
+        model.fit(X, IGNORED, 16, shuffle=False, verbose=0)
+        results.append(model.get_weights())
+    h.assert_close(*results, 1e-6)
+
+
 def step_of(model, optimizer):
     def step(given):
         x, rows, *weight = given

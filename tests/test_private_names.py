@@ -39,7 +39,7 @@ def stock_objects():
     yield keras.layers.Masking()(tf.ones((1, 1, 1))), "_keras_mask"
     if h.KERAS_3:
         yield layer, "_build_shapes_dict _delete_tracking _flatten_layers _reduction_axes"
-        yield layer, "_track_variable _untrack_variable _tracker"
+        yield layer, "_losses _track_variable _untrack_variable _tracker"
         yield layer.gamma, "_initialize _path _value"
         yield optimizer, "_accumulated_gradients _all_reduce_sum_gradients _distribution_strategy"
         yield optimizer, "_iterations _learning_rate _model_variables_moving_average"

@@ -30,7 +30,7 @@ class Scaling(NamedTuple):
     inverse_std: tf.Tensor
     weight: tf.Tensor  # the share of each local value in the moments
     # Only a call with a memory keeps the number of values in its micro-batch.
-    count: tf.Tensor | None = None
+    values: tf.Tensor | None = None
     # Only renormalization has these. It takes r xhat + d for xhat, and holds both constant.
     r: tf.Tensor | None = None
     d: tf.Tensor | None = None
@@ -58,7 +58,7 @@ class Scaling(NamedTuple):
 
     def stack(self) -> StackedScaling:
         present = {name: row for name, row in self._asdict().items() if row is not None}
-        for name in present.keys() & {"weight", "count"}:
+        for name in present.keys() & {"weight", "values"}:
             present[name] = tf.broadcast_to(present[name], tf.shape(self.center))
         return StackedScaling(tf.stack(list(present.values())), tuple(present))
 
@@ -84,8 +84,8 @@ class Scaling(NamedTuple):
         weight = self.weight
         if memory is not None:
             remembered = sources.read_memory(memory, self.center)
-            weight = tf.math.reciprocal_no_nan(self.count + remembered.gradient_count)
-            pooled = GradientSums(*map(tf.add, pooled, remembered.gradient_sums(self.count, units)))
+            weight = tf.math.reciprocal_no_nan(self.values + remembered.gradient_count)
+            pooled = GradientSums(*map(tf.add, pooled, remembered.gradient_sums(self.values, units)))
         slope = -weight * self.inverse_std * pooled.sum_dy_xhat
         return self.scale(gamma), slope, -weight * pooled.sum_dy - slope * self.residual
 

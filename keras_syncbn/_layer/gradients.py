@@ -64,11 +64,11 @@ class BackwardPass:
             lambda part: tf.identity(part) if tf.is_tensor(part) else part, (x, gamma, self.kept)
         )
         units, inputs = self.units(), (x, dy, gamma)
-        *first, sums = self._first_order(*map(tf.stop_gradient, inputs), kept, units)
-        differentiable = with_gradient(
-            first, inputs, lambda *upstream: self._second_order(inputs, upstream, kept, units)
+        first = self._first_order(inputs, kept, units)
+        dx, dgamma, dbeta = with_gradient(
+            first[:3], inputs, lambda *upstream: self._second_order(inputs, upstream, kept, units)
         )
-        return kernels.Gradients(*differentiable, sums)
+        return kernels.Gradients(dx, dgamma, dbeta, first.sums)
 
     def _pool(self, sums: tf.Tensor) -> tf.Tensor:
         if self.group_size == 1:
@@ -76,13 +76,9 @@ class BackwardPass:
         return _collectives.all_reduce(sums, group_size=self.group_size)
 
     def _first_order(
-        self,
-        x: tf.Tensor,
-        dy: tf.Tensor,
-        gamma: tf.Tensor,
-        kept: kernels.Kept,
-        units: GradientUnits,
+        self, inputs: tuple[tf.Tensor, ...], kept: kernels.Kept, units: GradientUnits
     ) -> kernels.Gradients:
+        x, dy, gamma = map(tf.stop_gradient, inputs)
         exchanged = None
         if self.group_size > 1:
             own = self.run(kernels.gradient_sums, x, dy, kept)

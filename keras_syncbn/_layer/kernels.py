@@ -106,7 +106,8 @@ def gradients_from_sums(
     line = scaling.backward(gamma, pooled, kept.memory, units)
     dx = passes.input_gradient(x, dy, scaling.center, *line, kept.mask)
     sums = None if kept.memory is None else tf.reshape(tf.stack(pooled), [len(pooled), -1])
-    return Gradients(dx, *scaling.parameter_gradients(own, gamma.dtype), sums)
+    dgamma, dbeta = scaling.parameter_gradients(own, gamma.dtype)
+    return Gradients(dx, dgamma, dbeta, sums)
 
 
 def _own_sums(

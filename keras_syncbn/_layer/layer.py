@@ -126,7 +126,7 @@ class BatchNormReplica(keras.layers.BatchNormalization):
     @property
     def delivery(self) -> Delivery:
         # It is made on demand, because a converted layer has never run this class's `__init__`.
-        return vars(self).get("_delivery") or vars(self).setdefault("_delivery", Delivery())
+        return vars(self).get("_delivery") or self.__dict__.setdefault("_delivery", Delivery())
 
     def build(self, input_shape: Sequence[int | None]) -> None:
         _collectives.check_strategy()

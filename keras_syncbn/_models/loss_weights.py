@@ -23,6 +23,7 @@ _ROWS, _NOTHING = "rows", "nothing"
 class Step:
     """One replica's part of a training or test step."""
 
+    model: Any
     data: Any
     share: tf.Tensor | None = None  # its rows over the mean of all replicas' rows
     total_rows: tf.Tensor | None = None
@@ -53,12 +54,12 @@ def count_rows(data: Any) -> tf.Tensor:
 
 
 @contextlib.contextmanager
-def in_step(data: Any) -> Iterator[Step]:
+def in_step(model: Any, data: Any) -> Iterator[Step]:
     """Within this, the hooks below weight the losses for this replica's `data`."""
     if _current.step:
         yield _current.step
         return
-    _current.step = step = Step(data)
+    _current.step = step = Step(model, data)
     try:
         if _collectives.replica_count() > 1:
             step.share, step.total_rows = _share_and_total(count_rows(data))
@@ -119,17 +120,19 @@ class OutputLoss:
         reduction = getattr(self._loss, "reduction", None)
         if value.shape == (0,) and reduction not in ("none", None):
             value = tf.reduce_sum(value)  # Keras 3 leaves an empty loss unreduced.
-        counted = [_compat.models.mask_of(y_pred), step.loss_mask]
-        counted.append(sample_weight if reduction == "mean_with_sample_weight" else None)
-        counted = [part for part in counted if part is not None]
+        weights = sample_weight if reduction == "mean_with_sample_weight" else None
+        parts = _compat.models.mask_of(y_pred), step.loss_mask, weights
+        counted = [part for part in parts if part is not None]
+        # This is the share that the replica's loss should have, in place of that of its rows.
+        wanted: Any = step.share
         if reduction in ("sum", "none", None):
             wanted, step.divisors[_NOTHING] = 1.0, None
         elif counted:
-            wanted, step.divisors[tuple(part.ref() for part in counted)] = _share_and_total(
-                _sum_of_product(counted)
-            )
+            with _compat.models.keeping_added_losses(step.model):
+                wanted, total = _share_and_total(_sum_of_product(counted))
+            step.divisors[tuple(part.ref() for part in counted)] = total
         else:
-            wanted, step.divisors[_ROWS] = step.share, None
+            step.divisors[_ROWS] = None
         if step.share is None:
             return value
         value = _zero_without_rows(value, step.share)

@@ -54,16 +54,16 @@ class WrappedModelMixin(_compat.models.TrainingHooks):
     def train_step(self, data: Any) -> Any:
         with contextlib.ExitStack() as stack:
             if not vars(self).get("_syncbn_watched") or not tf.executing_eagerly():
-                vars(self)["_syncbn_watched"] = True
+                self.__dict__["_syncbn_watched"] = True
                 stack.enter_context(delivery.watching_step())
-            step = stack.enter_context(loss_weights.in_step(data))
+            step = stack.enter_context(loss_weights.in_step(self, data))
             for updater in _updaters(self):
                 stack.enter_context(updater.weighted(step.weight))
             return super().train_step(data)
 
     @tf.autograph.experimental.do_not_convert
     def test_step(self, data: Any) -> Any:
-        with loss_weights.in_step(data):
+        with loss_weights.in_step(self, data):
             return super().test_step(data)
 
     def compute_loss(self, *args: Any, **kwargs: Any) -> tf.Tensor:

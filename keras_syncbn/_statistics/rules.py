@@ -24,9 +24,13 @@ class Settings(NamedTuple):
 
     @classmethod
     def of(cls, layer: Any) -> "Settings":
-        numbers = layer.momentum, getattr(layer, "renorm_momentum", 0), layer.epsilon
-        largest = tf.as_dtype(layer.moving_mean.dtype).max
-        return cls(*map(float, numbers), getattr(layer, "unbiased", False), float(largest))
+        return cls(
+            float(layer.momentum),
+            float(getattr(layer, "renorm_momentum", 0)),
+            float(layer.epsilon),
+            getattr(layer, "unbiased", False),
+            float(tf.as_dtype(layer.moving_mean.dtype).max),
+        )
 
 
 class Rule(NamedTuple):

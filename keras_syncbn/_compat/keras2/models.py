@@ -1,5 +1,6 @@
 """Models in Keras 2."""
 
+import contextlib
 import functools
 from typing import Any
 
@@ -52,6 +53,11 @@ def hook_losses(model: Any, hooks: Any) -> None:
 
 def mask_of(tensor: Any) -> tf.Tensor | None:
     return getattr(tensor, "_keras_mask", None)
+
+
+def keeping_added_losses(model: Any) -> contextlib.AbstractContextManager[None]:
+    """Does nothing, as Keras 2 collects each replica's `add_loss` apart."""
+    return contextlib.nullcontext()
 
 
 def log_first_replica(model: Any) -> None:

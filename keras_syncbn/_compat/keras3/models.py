@@ -1,7 +1,8 @@
 """Models in Keras 3."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -54,7 +55,8 @@ class _HookedLosses(_CompileLoss):
 
 def hook_losses(model: Any, hooks: Any) -> None:
     """Lets `hooks` wrap the losses of a compiled model, now or when they are built."""
-    if type(losses := getattr(model, "_compile_loss", None)) is _CompileLoss:
+    losses: Any = getattr(model, "_compile_loss", None)
+    if type(losses) is _CompileLoss:
         losses.__class__ = _HookedLosses
         losses.syncbn_hooks = hooks
         if losses.built:
@@ -63,6 +65,15 @@ def hook_losses(model: Any, hooks: Any) -> None:
 
 def mask_of(tensor: Any) -> tf.Tensor | None:
     return getattr(tensor, "_keras_mask", None)
+
+
+@contextlib.contextmanager
+def keeping_added_losses(model: Any) -> Iterator[None]:
+    """Keeps what `add_loss` has collected while other replicas run, as all share those lists."""
+    kept = [(layer, list(layer._losses)) for layer in (model, *layers.sublayers(model))]
+    yield
+    for layer, losses in kept:
+        layer._losses[:] = losses
 
 
 def log_first_replica(model: Any) -> None:
