@@ -45,7 +45,8 @@ def pytest_configure(config):
 @pytest.fixture(autouse=True)
 def _seeded_float32():
     keras.utils.set_random_seed(0)
-    # Graphs are millions of objects, and scanning those of earlier tests takes a fifth of the time.
+    # Graphs are millions of objects, so what earlier tests have left alive is not scanned again.
+    gc.collect()
     gc.freeze()
     yield
     keras.mixed_precision.set_global_policy("float32")

@@ -36,15 +36,8 @@ class Setting:
     jit: bool = True  # XLA runs small convolutions faster on a CPU, and large ones slower.
 
 
-def _deep(norm):
-    return classifiers.residual(norm, blocks=6)
-
-
-def _plain(norm):
-    return classifiers.residual(norm, blocks=3, skips=False)
-
-
-_HIGH_RATE = Setting("residual, 26 layers", _deep, 16, 2, "SGD", 0.2, updates=150)
+_DEEP = functools.partial(classifiers.dense, depth=10)
+_HIGH_RATE = Setting("dense, 3 layers", classifiers.dense, 8, 2, "SGD", 0.5)
 SECTIONS = {
     "networks": (
         (LARGE, ALONE, OURS, GROUPS, RENORM),
@@ -59,11 +52,11 @@ SECTIONS = {
     "limits": (
         (LARGE, ALONE, OURS),
         [
-            Setting("residual, 10 layers", classifiers.residual, 2, 2, "Adam", 3e-3, updates=600),
-            Setting("plain, 13 layers", _plain, 16, 1, "SGD", 0.02),
+            Setting("dense, 3 layers", classifiers.dense, 2, 2, "SGD", 0.005, updates=1200),
+            Setting("dense, 10 layers", _DEEP, 8, 2, "SGD", 0.02),
             _HIGH_RATE,
             dataclasses.replace(_HIGH_RATE, clip=1.0),
-            dataclasses.replace(_HIGH_RATE, warm_up=50),
+            dataclasses.replace(_HIGH_RATE, warm_up=100),
         ],
     ),
     "pretrained": (

@@ -17,22 +17,21 @@ def _stem(norm, activation):
     return inputs, layers.Activation(activation)(_convolved(inputs, norm, 16, 4, 4))
 
 
-def dense(norm):
+def dense(norm, depth=3):
     stack = [keras.Input((28, 28, 1)), layers.Flatten()]
-    for _ in range(3):
+    for _ in range(depth):
         stack += [layers.Dense(64, use_bias=False), norm(), layers.ReLU()]
     return keras.Sequential([*stack, layers.Dense(10)])
 
 
-def residual(norm, blocks=2, skips=True):
-    """Has two stages of so many blocks, and 4 * blocks + 2 normalization layers."""
+def residual(norm):
+    """Has four blocks, and 10 normalization layers."""
     inputs, x = _stem(norm, "relu")
     for filters in (16, 32):
-        for _ in range(blocks):
+        for _ in range(2):
             stride = filters // x.shape[-1]
             y = _convolved(layers.ReLU()(_convolved(x, norm, filters, 3, stride)), norm, filters, 3)
-            if skips:
-                y += x if stride == 1 else _convolved(x, norm, filters, 1, stride)
+            y += x if stride == 1 else _convolved(x, norm, filters, 1, stride)
             x = layers.ReLU()(y)
     return _classifier(inputs, x)
 

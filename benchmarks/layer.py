@@ -2,6 +2,7 @@
 
 import importlib.util
 import itertools
+import warnings
 
 import keras
 import numpy as np
@@ -70,6 +71,8 @@ def torch_work(shape, axis, policy):
 
 
 def one_layer():
+    # No optimizer takes part here.
+    warnings.filterwarnings("ignore", "The layers .* ran in training mode")
     timing.header("input", "stock ms", "tf-keras ms", "PyTorch ms", "ours ms", "stock / ours")
     for case in CASES:
         shape, axis, policy, special = case

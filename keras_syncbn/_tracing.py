@@ -65,4 +65,4 @@ def filled(structure: Any, tensors: Iterable[tf.Tensor]) -> Any:
 
 
 def _is_tensor(part: Any) -> bool:
-    return isinstance(part, tf.Tensor | tf.TensorSpec)
+    return isinstance(part, (tf.Tensor, tf.TensorSpec))

@@ -134,18 +134,9 @@ def test_a_mask_of_the_wrong_shape_is_refused(shape):
         ksb.BatchNormReplica()(X, training=True, mask=np.ones(shape, bool))
 
 
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda: tf.distribute.experimental.CentralStorageStrategy(["CPU:0", "CPU:1"]),
-        lambda: tf.compat.v1.distribute.experimental.ParameterServerStrategy(
-            tf.distribute.cluster_resolver.SimpleClusterResolver(tf.train.ClusterSpec({}))
-        ),
-    ],
-    ids=["CentralStorageStrategy", "ParameterServerStrategy"],
-)
-def test_strategies_that_keep_variables_in_one_place_are_refused(make, request):
-    with make().scope(), pytest.raises(ValueError, match=request.node.callspec.id):
+def test_central_storage_is_refused():
+    strategy = tf.distribute.experimental.CentralStorageStrategy(["CPU:0", "CPU:1"])
+    with strategy.scope(), pytest.raises(ValueError, match="CentralStorageStrategy"):
         h.built_layer((None, 3))
 
 

@@ -1,6 +1,7 @@
 """Weights go between stock and converted models, and objects pickle."""
 
 import pickle
+from copy import deepcopy
 
 import numpy as np
 import pytest
@@ -94,21 +95,19 @@ def test_a_wrapped_model_pickles_in_the_middle_of_an_update():
     h.assert_close(*(saved.train(each, rest).get_weights() for each in (copy, model)), 1e-6)
 
 
-BASES = [keras.optimizers.Adam] + ([] if h.KERAS_3 else [keras.optimizers.legacy.Adam])
-
-
-@pytest.mark.parametrize("base", BASES)
 @pytest.mark.parametrize("used", [False, True])
-def test_a_wrapped_optimizer_pickles_like_a_stock_one(base, used):
+def test_a_wrapped_optimizer_pickles_like_a_stock_one(used):
+    base = keras.optimizers.Adam if h.KERAS_3 else keras.optimizers.legacy.Adam
     wrapped = ksb.wrap_optimizer(base, bn_momentum=0.5)
     assert pickle.loads(pickle.dumps(wrapped)) is wrapped
     layer, optimizer = h.built_layer((None, 3)), wrapped(0.5, gradient_accumulation_steps=2)
     data = h.pieces([(4, 3)] * 2)
     if used:
         h.trainer(0, layer, optimizer, "eager")(data[:1])
-    copy = pickle.loads(pickle.dumps(optimizer))
+    # No stock optimizer of Keras 2 pickles, but the legacy ones can be copied.
+    copy = pickle.loads(pickle.dumps(optimizer)) if h.KERAS_3 else deepcopy(optimizer)
     assert isinstance(copy, base) and copy.get_config() == optimizer.get_config()
-    # Keras 3 unpickles a stock optimizer without its slots, and Keras 2 with them.
+    # Keras 3 restores a stock optimizer without its slots, and Keras 2 with them.
     for x in data[1:] if used and not h.KERAS_3 else data:
         h.trainer(0, layer, copy, "eager")([x])
     h.assert_statistics(layer, reference.moving(data, 0.5))

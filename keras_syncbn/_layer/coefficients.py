@@ -85,7 +85,9 @@ class Scaling(NamedTuple):
         if memory is not None:
             remembered = sources.read_memory(memory, self.center)
             weight = tf.math.reciprocal_no_nan(self.values + remembered.gradient_count)
-            pooled = GradientSums(*map(tf.add, pooled, remembered.gradient_sums(self.values, units)))
+            pooled = GradientSums(
+                *map(tf.add, pooled, remembered.gradient_sums(self.values, units))
+            )
         slope = -weight * self.inverse_std * pooled.sum_dy_xhat
         return self.scale(gamma), slope, -weight * pooled.sum_dy - slope * self.residual
 

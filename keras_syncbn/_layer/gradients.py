@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_syncbn import _collectives, _compat
+from keras_syncbn import _collectives, _compat, _tracing
 from keras_syncbn._compat import tf_internals
 from keras_syncbn._layer import kernels, passes
 from keras_syncbn._layer.coefficients import Scaling
@@ -59,10 +59,11 @@ class BackwardPass:
     def __call__(self, x: tf.Tensor, gamma: tf.Tensor, dy: tf.Tensor) -> kernels.Gradients:
         dy = tf.convert_to_tensor(dy)
         dy.set_shape(x.shape)
-        # The second order may be traced where the forward pass's own tensors are out of reach.
-        x, gamma, kept = tf.nest.map_structure(
-            lambda part: tf.identity(part) if tf.is_tensor(part) else part, (x, gamma, self.kept)
-        )
+        kept = self.kept
+        if not tf.executing_eagerly():
+            # The second order may be traced where the forward pass's own tensors are out of reach.
+            outer = x, gamma, kept
+            x, gamma, kept = _tracing.filled(outer, map(tf.identity, _tracing.tensors_in(outer)))
         units, inputs = self.units(), (x, dy, gamma)
         first = self._first_order(inputs, kept, units)
         dx, dgamma, dbeta = with_gradient(

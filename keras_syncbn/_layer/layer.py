@@ -61,7 +61,6 @@ class BatchNormReplica(keras.layers.BatchNormalization):
     """
 
     updates = "optimizer"  # This hides a deprecated property of Keras 2.
-    carrier: Any = None
     held_memory: weights.HeldMemory | None = None
 
     def __init__(
@@ -214,7 +213,7 @@ class BatchNormReplica(keras.layers.BatchNormalization):
 
     def set_weights(self, weights: Sequence[np.ndarray]) -> None:
         """Takes this layer's list of weights, or a stock layer's, which lacks the carrier."""
-        if self.carrier is not None and len(weights) == len(self.weights) - 1:
+        if hasattr(self, "carrier") and len(weights) == len(self.weights) - 1:
             given = iter(weights)
             weights = [w.numpy() if w is self.carrier else next(given) for w in self.weights]
         super().set_weights(weights)

@@ -78,5 +78,5 @@ def saved_weights(layer: Any) -> list[Any]:
         return []
     statistics = [getattr(layer, name) for name in rule_of(layer).names]
     inner = [weight for child in _compat.layers.sublayers(layer) for weight in child.weights]
-    elsewhere = set(map(id, (*statistics, *inner, layer.carrier)))
+    elsewhere = set(map(id, (*statistics, *inner, getattr(layer, "carrier", None))))
     return [weight for weight in layer.weights if id(weight) not in elsewhere] + statistics

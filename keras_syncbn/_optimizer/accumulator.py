@@ -42,7 +42,7 @@ class Accumulator:
     """
 
     def __init__(self, optimizer: Any, variables: Sequence[Any], state: dict[str, Any]) -> None:
-        """`state` has the variables by name. It is filled here, unless it was unpickled."""
+        """`state` has the variables by name. It is filled here, unless the optimizer is a copy."""
         self.weights = [v for v in variables if not ownership.is_statistic(v)]
         self.layers = JoinedLayers(ownership.owners(variables))
         self.strategy = _compat.strategy_of(_compat.layers.raw(variables[0]))

@@ -60,8 +60,8 @@ def warn_of_parameters_alone(pairs: _compat.Pairs) -> None:
         (
             layer
             for layer in trained
-            if getattr(layer, "carrier", None) is not None and layer not in offered
-            if layer and layer.delivery.last_call_trained and layer.delivery.undelivered
+            if layer and hasattr(layer, "carrier") and layer not in offered
+            if layer.delivery.last_call_trained and layer.delivery.undelivered
         ),
         "the optimizer received their `gamma` or `beta` without their statistics",
     )
