@@ -169,8 +169,8 @@ def test_second_order_gradients_hold_the_memories_constant():
     h.assert_close([outer.gradient(loss, watched)], [reference.slope(penalty, x)], 1e-6)
 
 
-def start(replicas, **options):
-    with h.scope(replicas):
+def start(replicas, scope=None, **options):
+    with scope or h.scope(replicas):
         stack = [
             keras.layers.Dense(3, kernel_initializer="identity"),
             keras.layers.BatchNormalization(),

@@ -154,3 +154,12 @@ def test_models_that_share_converted_layers_must_be_compiled_again():
     h.assert_statistics(backbone.layers[0], reference.moments([X]))
     h.assert_close([outer.predict(X, verbose=0)], [outer(X)], 1e-6)
     assert untouched.optimizer is not None
+
+
+def test_an_outer_model_that_has_not_trained_stays_compiled():
+    backbone = models.sequential()
+    outer = keras.Sequential([keras.Input((3,)), backbone])
+    outer.compile(h.SGD(), "mse")
+    assert type(ksb.convert(backbone)) is keras.Sequential
+    outer.fit(X, X[:, :2], verbose=0)
+    h.assert_statistics(backbone.layers[0], reference.moving([X], 0.5))

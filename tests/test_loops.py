@@ -95,6 +95,16 @@ def test_eager_calls_between_traced_steps_cause_no_warning():
             layer(DATA[0], training=True)
 
 
+def test_an_overflow_in_the_first_step_causes_no_warning():
+    model = ksb.wrap_model(new_model("optimizer"))
+    scaler = keras.mixed_precision.LossScaleOptimizer(
+        keras.optimizers.SGD(), initial_scale=2.0**127
+    )
+    model.compile(scaler, "mse", run_eagerly=True)
+    model.fit(DATA[0], 1e3 * DATA[0], verbose=0)
+    h.assert_statistics(model.layers[0], (0.0, 1.0), 0)
+
+
 class Container(keras.Model):
     """Runs a loop as its `train_step`. It has no `call`, and is never built."""
 
@@ -109,7 +119,7 @@ class Container(keras.Model):
     def train_step(self, x):
         parts, optimizers = iter(self.parts), iter((self.first, self.second))
         self.loop(lambda: next(parts), lambda: next(optimizers))[0](x)
-        return {}
+        return {"rows": tf.shape(x)[0]}
 
 
 @pytest.mark.parametrize("loop", [loops.gan, loops.two_views_and_a_teacher])

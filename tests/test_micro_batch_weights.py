@@ -59,11 +59,17 @@ def test_fit_equals_one_batch(case, replicas):
 
 
 def test_each_replica_keeps_its_own_added_losses_while_they_count_positions():
+    class Penalized(keras.layers.Dense):
+        def call(self, x):
+            y = super().call(x)
+            self.add_loss(tf.reduce_mean(tf.square(y)))
+            return y
+
     results = []
     for replicas in (0, 2):
         with h.scope(replicas):
             start = keras.initializers.GlorotUniform(1)
-            dense = keras.layers.Dense(3, kernel_initializer=start, activity_regularizer="l2")
+            dense = Penalized(3, kernel_initializer=start)
             model = keras.Sequential([keras.Input((4, 3)), dense])
             ksb.wrap_model(model).compile("sgd", ignoring, run_eagerly=True)
         model.fit(X, IGNORED, 16, shuffle=False, verbose=0)

@@ -133,7 +133,7 @@ def test_under_xla_the_statistics_stay_and_fit_raises():
                 loss = self.compute_loss(*data, self(data[0], training=True))
             gradients = map(tf.sign, tape.gradient(loss, self.trainable_weights))
             self.optimizer.apply_gradients(zip(gradients, self.trainable_weights))
-            return {}
+            return {"loss": loss}
 
     model, (x,), ended = Signed([keras.Input((3,)), ksb.BatchNormReplica()]), h.pieces([(8, 3)]), []
     ksb.wrap_model(model).compile("sgd", "mse", jit_compile=True)

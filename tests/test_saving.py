@@ -140,6 +140,13 @@ np.save("y.npy", [exported.serve(x), keras.models.load_model("reverted.keras")(x
     assert "custom gradient" not in (printed + caplog.text).lower().replace("_", " ")
 
 
+@h.keras_2_only
+def test_a_saved_model_with_training_traces_needs_no_memory(tmp_path):
+    model = randomized(h.dense_model(accumulated=True))
+    model.save(tmp_path / "saved")
+    h.assert_close([tf.saved_model.load(str(tmp_path / "saved"))(X)], [model(X)], 1e-6)
+
+
 @pytest.mark.slow
 def test_tensorflow_lite_folds_the_layer():
     def lite_ops(model):

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 import keras_syncbn as ksb
 from tests import harness as h
-from tests import parity, reference, workers
+from tests import parity, reference, test_accumulated, workers
 from tests.harness import keras
 from tests.test_wrap_model import X, experiment
 
@@ -51,9 +51,23 @@ def branches(strategy):
     return [(layer.moving_mean.numpy(), layer.moving_variance.numpy()) for layer in layers]
 
 
+def remembering(scope):
+    model = test_accumulated.start(0, scope)
+    return test_accumulated.train(model, test_accumulated.X).get_weights()
+
+
+def updating_itself(strategy):
+    with strategy.scope():
+        layer = h.built_layer((None, 3), updates="call")
+    mine = tf.constant(np.split(X, [5])[workers.index()])
+    strategy.run(layer, (mine,), {"training": True})
+    return layer.get_weights()[2:]
+
+
 def work(directory):
     strategy = tf.distribute.MultiWorkerMirroredStrategy()
     results = {"fit": experiment(strategy.scope()), "branches": branches(strategy)}
+    results |= {"accumulated": remembering(strategy.scope()), "call": updating_itself(strategy)}
     with strategy.scope():
         model = h.dense_model()
     results["recalibrate"] = ksb.recalibrate(model, X, batch_size=10, verbose=0).get_weights()[2:4]
@@ -66,6 +80,8 @@ def test_training_on_two_workers_equals_one_device(tmp_path):
     h.assert_close(first["fit"], experiment(None), 1e-4)
     h.assert_close(first["branches"], [reference.moments([X * i]) for i in (1, 2, 3)])
     h.assert_close(first["recalibrate"], reference.moments([X]))
+    h.assert_close(first["accumulated"], remembering(None))
+    h.assert_close(first["call"], reference.moments([X]))
     for name in first:
         h.assert_close(second[name], first[name], 0)
 

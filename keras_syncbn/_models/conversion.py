@@ -6,7 +6,7 @@ from keras_syncbn import _compat
 from keras_syncbn._compat import keras
 from keras_syncbn._layer.layer import BatchNormReplica
 from keras_syncbn._layer.options import NAMES
-from keras_syncbn._models import layer_search, serialization, swapping, wrapped_model
+from keras_syncbn._models import layer_search, serialization, swapping, weight_files, wrapped_model
 
 Model = TypeVar("Model", bound=keras.Model)
 
@@ -24,7 +24,7 @@ def convert(model: Model, **layer_options: Any) -> Model:
             `renorm_clipping`, `renorm_momentum`, `momentum` or `epsilon`.
 
     Returns:
-        The model. It is uncompiled, as is every other model that shares a converted layer.
+        The model. It is uncompiled, as is every other one that has trained a converted layer.
 
     Example:
         >>> model = keras.Sequential([keras.Input((3,)), keras.layers.BatchNormalization()])
@@ -37,8 +37,9 @@ def convert(model: Model, **layer_options: Any) -> Model:
     plans = [swapping.plan(layer, layer_options) for layer in layers]
     for layer, options in zip(layers, plans):
         swapping.to_replica(layer, options)
-    for container in (model, *_opaque_containers(model, outermost=True)):
+    for container in _opaque_containers(model, outermost=True):
         serialization.mark(container)
+    weight_files.attach(model)
     _uncompile(model, layers)
     return model
 
@@ -104,8 +105,13 @@ def _opaque_containers(layer: Any, outermost: bool) -> list[Any]:
 
 
 def _uncompile(model: Any, changed: list[Any]) -> None:
-    """Uncompiles the model, and all others whose traces hold something that has changed."""
-    # The collector does not list objects that a program has frozen, so the model is searched too.
-    inner = [m for m in layer_search.all_layers(model)[1:] if isinstance(m, keras.Model)]
-    for user in (model, *layer_search.models_using(changed, also=inner)):
-        _compat.models.uncompile(user)
+    """Uncompiles the model and its changed parts, and leaves no other model with a stale trace."""
+    for part in layer_search.all_layers(model):
+        if part is model or (isinstance(part, keras.Model) and layer_search.holds(part, changed)):
+            _compat.models.uncompile(part)
+    for other in layer_search.models_holding(changed):
+        if other.train_function is None or other.run_eagerly:
+            _compat.models.forget_traces(other)
+        else:
+            # Its optimizer was built on variables that are gone.
+            _compat.models.uncompile(other)

@@ -45,13 +45,19 @@ def required_normalizations(caller: str, model: Any) -> list[Any]:
     )
 
 
-def models_using(layers: list[Any], also: list[Any]) -> list[Any]:
-    """Returns every live model that holds one of these layers, or holds a model that does.
+def holds(model: Any, layers: list[Any]) -> bool:
+    """Whether the model is or contains one of these layers."""
+    return not set(map(id, layers)).isdisjoint(map(id, all_layers(model)))
+
+
+def models_holding(layers: list[Any]) -> list[Any]:
+    """Returns every live model that holds one of these layers.
 
     Keras links a model to its layers but not the other way, so the garbage collector is asked.
-    The models in `also` are candidates too.
     """
-    wanted = set(map(id, layers))
-    models = [found for found in gc.get_objects() if issubclass(type(found), keras.Model)] + also
-    # A model whose construction failed has no `built`, and cannot list its layers.
-    return [m for m in models if hasattr(m, "built") and wanted & set(map(id, all_layers(m)))]
+    models = (found for found in gc.get_objects() if issubclass(type(found), keras.Model))
+    # A model whose construction has not finished has no traces, and cannot list its layers.
+    whole = (
+        model for model in models if hasattr(model, "built") and hasattr(model, "train_function")
+    )
+    return [model for model in whole if holds(model, layers)]

@@ -10,8 +10,7 @@ from keras_syncbn import _compat, _subclassing
 from keras_syncbn._compat import keras
 from keras_syncbn._layer.layer import BatchNormReplica
 from keras_syncbn._layer.options import LayerOptions
-from keras_syncbn._models import layer_search, swapping
-from keras_syncbn._models.weight_files import StockWeightFiles
+from keras_syncbn._models import layer_search, swapping, weight_files
 from keras_syncbn._models.wrapped_model import WrappedModelMixin
 
 _KEY = "keras_syncbn"
@@ -79,10 +78,13 @@ def mark(container: Any, wrapped: bool = False) -> None:
     """Makes the container save its conversions, and perhaps wraps it too."""
     wrapped = wrapped or is_wrapped(container)
     _compat.layers.set_class(container, _derive(base_class(container), wrapped))
+    if isinstance(container, keras.Model):
+        weight_files.attach(container)
 
 
 def unmark(container: Any) -> None:
     vars(container).pop("_syncbn_pending", None)
+    weight_files.detach(container)
     _compat.layers.set_class(container, base_class(container))
 
 
@@ -94,7 +96,7 @@ def _derive(base: type, wrapped: bool) -> type:
     def get_config(self: Any) -> dict[str, Any]:
         return _RecordsConversions.get_config(self)
 
-    mixins = (WrappedModelMixin,) * wrapped + (StockWeightFiles,) * issubclass(base, keras.Model)
+    mixins = (WrappedModelMixin,) * wrapped
     return ChangedModel.derive(
         base,
         (*mixins, _RecordsConversions),

@@ -5,6 +5,7 @@ the model gives each normalization layer's entry the other class's name too, as 
 """
 
 import contextlib
+import functools
 import os
 import tempfile
 from collections.abc import Iterator
@@ -21,24 +22,34 @@ from keras_syncbn._models import layer_search
 _STOCK, _OURS = "batch_normalization", "batch_norm_replica"
 
 
-class StockWeightFiles(_compat.Mixin):
-    def save_weights(self, filepath: Any, *args: Any, **kwargs: Any) -> Any:
-        result = super().save_weights(filepath, *args, **kwargs)
-        if not _has_stock_twin(self, filepath):
-            return result
+def attach(model: Any) -> None:
+    """Replaces two methods on the instance, so that its class and its config stay as they are."""
+    vars(model)["save_weights"] = functools.partial(_save_weights, model)
+    vars(model)["load_weights"] = functools.partial(_load_weights, model)
+
+
+def detach(model: Any) -> None:
+    for name in ("save_weights", "load_weights"):
+        vars(model).pop(name, None)
+
+
+def _save_weights(model: Any, filepath: Any, *args: Any, **kwargs: Any) -> Any:
+    result = type(model).save_weights(model, filepath, *args, **kwargs)
+    if _has_stock_twin(model, filepath):
         with _local_copy(filepath) as copy:
             _link(copy, _OURS, _STOCK)
             # The file is replaced in one move, so that a crash cannot leave half of it.
             tf.io.gfile.copy(copy, beside := f"{os.fspath(filepath)}.partial", overwrite=True)
             tf.io.gfile.rename(beside, os.fspath(filepath), overwrite=True)
-        return result
+    return result
 
-    def load_weights(self, filepath: Any, *args: Any, **kwargs: Any) -> Any:
-        if not _has_stock_twin(self, filepath) or not tf.io.gfile.exists(os.fspath(filepath)):
-            return super().load_weights(filepath, *args, **kwargs)
-        with _local_copy(filepath) as copy:
-            _link(copy, _STOCK, _OURS)
-            return super().load_weights(copy, *args, **kwargs)
+
+def _load_weights(model: Any, filepath: Any, *args: Any, **kwargs: Any) -> Any:
+    if not _has_stock_twin(model, filepath) or not tf.io.gfile.exists(os.fspath(filepath)):
+        return type(model).load_weights(model, filepath, *args, **kwargs)
+    with _local_copy(filepath) as copy:
+        _link(copy, _STOCK, _OURS)
+        return type(model).load_weights(model, copy, *args, **kwargs)
 
 
 def _has_stock_twin(model: Any, filepath: Any) -> bool:

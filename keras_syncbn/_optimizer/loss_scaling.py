@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from keras_syncbn import _checks, _collectives, _compat
 from keras_syncbn._compat import Pairs
+from keras_syncbn._statistics import ownership
 
 
 class LossScaling:
@@ -25,6 +26,11 @@ class LossScaling:
         """Returns the factor on the current step's loss, or None if there is none that is known."""
         scale = _compat.optimizers.loss_scale(self._optimizer, self._scaler and self._scaler())
         return None if scale is None else tf.cast(tf.convert_to_tensor(scale), tf.float32)
+
+    def note_offered(self, pairs: Pairs) -> None:
+        """The scaler may drop this micro-batch, which is no reason to warn of its layers."""
+        for layer in ownership.owners(v for gradient, v in pairs if gradient is not None):
+            layer.delivery.note_arrival()
 
     def all_finite(self, finite_here: tf.Tensor) -> tf.Tensor:
         return tf.equal(_collectives.sum_on_host(tf.cast(~finite_here, tf.float32)), 0)

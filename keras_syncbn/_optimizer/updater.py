@@ -119,6 +119,7 @@ class Updater:
         It never sums pseudo-gradients, which would round them. For a loss scaler it sums nothing,
         so that an accumulated update still communicates only once.
         """
+        self.loss_scaling.note_offered(pairs)
         for_scaler = _compat.optimizers.is_inside_scaler(self.optimizer)
         scale = self.loss_scaling.scale() if for_scaler else None
         if scale is not None:

@@ -80,11 +80,16 @@ class Delivery:
         passes = 2 if _compat.tf_internals.in_control_flow() else 1
         self._passes[_collectives.local_replica()] += passes
 
-    def deliver(self, optimizer: Any) -> int:
-        """Notes that a payload has arrived, and returns how many backward passes came before it."""
-        self.receiver, self.undelivered = optimizer, False
+    def note_arrival(self) -> None:
+        """Notes that a payload has reached a wrapped optimizer, or the loss scaler before one."""
+        self.undelivered = False
         self.deliveries += 1
         self._eager_calls = 0
+
+    def deliver(self, optimizer: Any) -> int:
+        """Notes that a payload is applied, and returns how many backward passes preceded it."""
+        self.receiver = optimizer
+        self.note_arrival()
         # A function that was traced earlier repeats the passes that it had then.
         self._last_passes = self._passes.pop(_collectives.local_replica(), self._last_passes)
         return self._last_passes

@@ -87,6 +87,8 @@ class _ScalerHooks(Mixin):
     def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
         if trainable_variables is not None:
             _build_once(self, list(trainable_variables))
+        variables = self._syncbn.variables if trainable_variables is None else trainable_variables
+        self._syncbn.loss_scaling.note_offered(list(zip(grads, variables)))
         super().apply(grads, trainable_variables)
 
     def check_finite(self, grads: Sequence[Any]) -> tf.Tensor:
