@@ -1,6 +1,7 @@
 """Batch normalization whose moving statistics are those of the whole batch, however it is split."""
 
 from keras_syncbn._collectives import all_reduce
+from keras_syncbn._layer.dispatch import use_xla
 from keras_syncbn._layer.layer import BatchNormReplica
 from keras_syncbn._models.auditing import audit
 from keras_syncbn._models.conversion import convert, revert, wrap_model
@@ -18,6 +19,7 @@ __all__ = [
     "is_statistic",
     "recalibrate",
     "revert",
+    "use_xla",
     "wrap_model",
     "wrap_optimizer",
 ]

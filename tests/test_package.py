@@ -28,6 +28,7 @@ SIGNATURES = {
     "is_statistic": "(variable)",
     "recalibrate": DATA,
     "revert": "(model)",
+    "use_xla": "(enabled)",
     "wrap_model": "(model)",
     "wrap_optimizer": "(optimizer_class, *, bn_momentum=None)",
 }

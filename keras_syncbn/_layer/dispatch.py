@@ -6,13 +6,14 @@ TensorFlow's fused op is not used: on the CPU it adds row by row, and its varian
 on long batches.
 """
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import tensorflow as tf
 
-from keras_syncbn import _tracing
+from keras_syncbn import _checks, _tracing
 from keras_syncbn._compat import tf_internals
 from keras_syncbn._layer import summation
 from keras_syncbn._layer.passes import SumMethod
@@ -77,12 +78,43 @@ _XLA_UNKNOWN = KernelRunner(SumMethod(xla=True))
 _SELDOM = dataclasses.replace(OPS, inline=False)
 
 
+_xla_enabled = True
+
+
+def use_xla(enabled: bool) -> None:
+    """Switches the compilation of this package's own kernels off or on, for later traces.
+
+    Without it the layer runs as plain ops, with the same results but slower. It is off by itself
+    under `tf.config.run_functions_eagerly`, and on devices that lack XLA, such as Metal. A step
+    that you compile yourself with `jit_compile=True` still includes the layer.
+
+    Example:
+        >>> use_xla(False)
+        >>> use_xla(True)
+    """
+    global _xla_enabled
+    _xla_enabled = _checks.flag("enabled", enabled)
+
+
+def device_type(inputs: tf.Tensor) -> str:
+    """Returns the kind of device on which an op on `inputs` would run here."""
+    named = tf.stop_gradient(inputs).device or inputs.device
+    # A graph that names no device is placed on a GPU if there is one.
+    default = "GPU" if tf.config.get_visible_devices("GPU") else "CPU"
+    return tf.DeviceSpec.from_string(named).device_type or default
+
+
 def choose(inputs: tf.Tensor, axis: int) -> Runner:
-    fast, smallest = (XLA_GPU, 1) if tf.config.get_visible_devices("GPU") else (XLA_CPU, _SMALL)
+    device = device_type(inputs)
+    fast, smallest = (XLA_CPU, _SMALL) if device == "CPU" else (XLA_GPU, 1)
     size = inputs.shape.num_elements()
     if tf_internals.in_xla():
         # A nested compiled function would silently read a dynamic slice past its end.
         return _XLA_UNKNOWN if size is None else dataclasses.replace(fast, jit=False)
+    # A GPU that TensorFlow was not built for comes from a plugin, such as Metal, and has no XLA.
+    has_xla = device == "CPU" or (device == "GPU" and tf.test.is_built_with_gpu_support())
+    if not (has_xla and _xla_enabled) or tf.config.functions_run_eagerly():
+        return OPS
     if size is not None:
         if size < smallest:
             return OPS
@@ -92,9 +124,12 @@ def choose(inputs: tf.Tensor, axis: int) -> Runner:
     example = inputs.shape[1:].num_elements()
     if example is None:
         return OPS
-    batch = tf.shape(inputs, tf.int64)[0]
-    multiple = tf.where(batch > _MANY, tf.constant(1 << 40, tf.int64), _COMMON_BATCHES)
-    recurs = tf.equal(multiple % tf.maximum(batch, 1), 0) & (batch * example >= smallest)
+    shape = tf.shape(inputs, tf.int64)
+    # The shape is in the host's memory. A condition computed on a GPU would make the host wait.
+    with tf.device("CPU:0") if device == "GPU" else contextlib.nullcontext():
+        batch = shape[0]
+        multiple = tf.where(batch > _MANY, tf.constant(1 << 40, tf.int64), _COMMON_BATCHES)
+        recurs = tf.equal(multiple % tf.maximum(batch, 1), 0) & (batch * example >= smallest)
     return lambda kernel, x, *rest: OPS(_either, x, recurs, fast, kernel, *rest)
 
 
