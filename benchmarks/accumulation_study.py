@@ -31,6 +31,7 @@ class Setting:
     optimizer: str
     rate: float
     updates: int = 300
+    tested: int = 10_000  # images
     warm_up: int = 0
     clip: float | None = None
     jit: bool = True  # XLA runs small convolutions faster on a CPU, and large ones slower.
@@ -63,7 +64,15 @@ SECTIONS = {
         (LARGE, ALONE, OURS, FROZEN),
         [
             Setting(
-                "ResNet-18", classifiers.pretrained_resnet18, 16, 2, "Adam", 3e-4, 100, jit=False
+                "ResNet-18",
+                classifiers.pretrained_resnet18,
+                16,
+                2,
+                "Adam",
+                2e-3,
+                60,
+                2500,
+                jit=False,
             )
         ],
     ),
@@ -126,8 +135,9 @@ class Trainer:
         used = order[: setting.updates * setting.steps * setting.rows]
         for rows in np.split(used, setting.updates * self.steps):
             self.step(images[rows], labels[rows])
-        logits = np.concatenate([self.predict(part) for part in np.split(test[0], 20)])
-        return 100 * np.mean(logits.argmax(-1) == test[1])
+        images, labels = (part[: setting.tested] for part in test)
+        logits = np.concatenate([self.predict(part) for part in np.split(images, 20)])
+        return 100 * np.mean(logits.argmax(-1) == labels)
 
 
 def describe(setting):

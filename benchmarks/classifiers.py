@@ -56,9 +56,13 @@ def pretrained_resnet18(norm):
 
     def unit(x, convolution_name, norm_name, stride=1):
         kernel = saved[f"{convolution_name}.weight"].transpose(2, 3, 1, 0)
+        padding, size = len(kernel) // 2, x.shape[1]
+        if size <= stride:
+            # The output is one pixel. Taps that meet only padding have no effect, and cost most.
+            kernel, padding = kernel[padding : padding + size, padding : padding + size], 0
         convolution = layers.Conv2D(kernel.shape[-1], len(kernel), stride, use_bias=False)
         normalization = norm(epsilon=1e-5)
-        y = normalization(convolution(layers.ZeroPadding2D(len(kernel) // 2)(x)))
+        y = normalization(convolution(layers.ZeroPadding2D(padding)(x)))
         convolution.set_weights([kernel])
         names = "weight", "bias", "running_mean", "running_var"
         normalization.set_weights([saved[f"{norm_name}.{name}"] for name in names])

@@ -22,7 +22,7 @@ def updates_by_call():
 
 
 def peak_of(work):
-    """Returns the peak of all live tensors in MB, which only oneDNN's allocator counts."""
+    """Returns the peak of a step's own tensors in MB, which only oneDNN's allocator counts."""
     tf.config.experimental.reset_memory_stats("CPU:0")
     work()
     memory = tf.config.experimental.get_memory_info("CPU:0")
@@ -48,25 +48,28 @@ def accumulated(strategy):
         times = timing.interleave(works, budget=4, least=20)
         peaks = (np.median([peak_of(work) for _ in range(5)]) for work in works.values())
         ratio = timing.spread(times["accumulated"] / times["synchronized"])
-        timing.row(name, *map(timing.ms, times.values()), ratio, *(f"{p:.2f}" for p in peaks))
+        timing.row(
+            name, *map(timing.ms, times.values()), ratio, *(f"{p:.2f}" if p else "" for p in peaks)
+        )
 
 
-def precise_bn():
-    timing.header("ResNet-20, 512 rows", "forward pass ms", "`PreciseBN` ms", "ratio")
-    x = np.random.default_rng(0).normal(size=(512, 32, 32, 3)).astype("float32")
-    for cls in (ksb.BatchNormReplica, keras.layers.BatchNormalization):
+def precise_bn(cases=None):
+    timing.header("ResNet-20", "rows", "forward pass ms", "`PreciseBN` ms", "ratio")
+    ours, stock = ksb.BatchNormReplica, keras.layers.BatchNormalization
+    for cls, rows in cases or ((ours, 2048), (ours, 512), (stock, 512)):
+        x = np.random.default_rng(0).normal(size=(rows, 32, 32, 3)).astype("float32")
         model = networks.resnet(keras, cls)
         forward = tf.function(functools.partial(model, training=True))
         callback = ksb.PreciseBN(x, batch_size=64)
         callback.set_model(model)
         callback.set_params({})
         works = {
-            "forward": lambda forward=forward: [forward(part) for part in np.split(x, 8)],
+            "forward": lambda f=forward, x=x: [f(part) for part in np.split(x, len(x) // 64)],
             "precise": lambda c=callback: (c.on_epoch_begin(0), c.on_epoch_end(0)),
         }
-        times = timing.interleave(works, least=9, warm_up=1)
+        times = timing.interleave(works, least=7, warm_up=1)
         ratio = timing.spread(times["precise"] / times["forward"])
-        timing.row(cls.__name__, *map(timing.ms, times.values()), ratio)
+        timing.row(cls.__name__, rows, *map(timing.ms, times.values()), ratio)
 
 
 def all_modes():

@@ -105,24 +105,16 @@ def statistics_update():
         y = model(tf.random.normal((1, 224, 224, 3)), training=True)
     gradients = tape.gradient(y, variables)
 
-    def update(layers):
-        optimizer = SGD()
-        function = tf.function(lambda given: optimizer.apply_gradients(zip(given, variables)))
-        return function.get_concrete_function(gradients[: 3 * layers])
-
-    shallow, deep = update(5), update(53)
-    times = timing.interleave({"step": step, "update": lambda: deep(gradients)}, least=5)
+    optimizer = SGD()
+    update = tf.function(lambda given: optimizer.apply_gradients(zip(given, variables)))
+    traced = update.get_concrete_function(gradients)
+    times = timing.interleave({"step": step, "update": lambda: traced(gradients)}, least=5)
     timing.header("ResNet-50, batch 8", "step ms", "statistics update ms", "% of the step")
     timing.row(
         "53 layers",
         *map(timing.ms, times.values()),
         timing.spread(100 * times["update"] / times["step"]),
     )
-    timing.header("layers", "ops of the update", "without reads and assignments")
-    for layers, function in ((5, shallow), (53, deep)):
-        ops = [op.type for op in function.graph.get_operations()]
-        moves = ("Placeholder", "ReadVariableOp", "AssignVariableOp")
-        timing.row(layers, len(ops), sum(op not in moves for op in ops))
 
 
 def probe(network, kind, replicas=1, **options):

@@ -59,6 +59,11 @@ def normalize(
         _renorm(layer, options),
     )
     forward = functools.partial(run, kernels.forward, x, mask, normalizer)
+    if sink := vars(layer).get("moments_sink"):
+        # A measuring pass takes the moments in place of the statistics, and needs no gradient.
+        y, _, moments = forward(reports.AsMoments())
+        sink(Moments(*tf.unstack(moments)))
+        return layout.unfold(y)
     if options.updates == "call":
         y, scaling = _updating(layer, forward, pooled=bool(group) or _alone())
         emitted = [watched]

@@ -1,6 +1,7 @@
 """Measures the exact moments of what each normalization layer receives over a data set."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -90,30 +91,37 @@ class _Probe:
         layer, call = self._layer, self._layer.call
         # These layers normalize with more than their own batch in training, so they do here too.
         remembers = getattr(layer, "accumulated", False) or getattr(layer, "renorm", False)
+        # Our own layer takes these very moments to normalize, which saves a pass over its input.
+        reports = type(layer) is BatchNormReplica and layer.weighting == "count" and not remembers
 
         @tf.autograph.experimental.do_not_convert
         def probed(inputs: tf.Tensor, *args: Any, **kwargs: Any) -> tf.Tensor:
             given = {**dict(zip(("training", "mask"), args)), **kwargs}
             check_traceable(layer)
             trains = bool(_compat.layers.in_training(layer, given.get("training")))
-            held = self._moments[trains]
-            new = measure(inputs, given.get("mask"), self._axis % inputs.shape.rank)
-            held.assign(tf.stack(Moments(*tf.unstack(held)).merged_with(new)), read_value=False)
+            if not (trains and reports):
+                self._add(
+                    trains, measure(inputs, given.get("mask"), self._axis % inputs.shape.rank)
+                )
             if not (trains and remembers):
                 return call(inputs, *args, **kwargs)
-            so_far = _over_replicas(held)
+            so_far = _over_replicas(self._moments[trains])
             layer.moving_mean.assign(tf.cast(so_far.mean, layer.moving_mean.dtype))
             layer.moving_variance.assign(tf.cast(so_far.variance(), layer.moving_variance.dtype))
             return call(inputs, **{**given, "training": False})
 
-        vars(layer)["call"] = probed
+        vars(layer).update(call=probed, moments_sink=reports and functools.partial(self._add, True))
         try:
             # These calls are meant not to reach an optimizer, and must cause no warning.
             ours = isinstance(layer, BatchNormReplica)
             with layer.delivery.paused() if ours else contextlib.nullcontext():
                 yield
         finally:
-            del vars(layer)["call"]
+            del vars(layer)["call"], vars(layer)["moments_sink"]
+
+    def _add(self, trains: bool, new: Moments) -> None:
+        held = self._moments[trains]
+        held.assign(tf.stack(Moments(*tf.unstack(held)).merged_with(new)), read_value=False)
 
     def take(self) -> list[tf.Tensor]:
         """Returns the count, mean and variance of each mode over all replicas, and starts anew."""
