@@ -81,7 +81,6 @@ class Run:
         (0, "eager", [2], {"dtype": "mixed_bfloat16"}, 2**-8),  # The output has 8 bits.
         (4, "graph", [2, 0, 1, 3], {}, 1e-4),
     ],
-    ids=str,
 )
 def test_outputs_gradients_and_statistics(replicas, mode, rows, options, tolerance):
     options = dict(options)
