@@ -82,7 +82,12 @@ def test_the_demo_shows_the_difference():
         re.search(rf"^{name} +(\S+) +(\S+) +(\S+)%", printed, re.MULTILINE).groups()
         for name in ("stock", "keras_syncbn")
     )
-    assert max(map(float, ours[:2])) < 1e-5 < 1e-2 < min(map(float, stock[:2]))
+    assert max(map(float, ours[:2])) < 1e-5
+    if h.KERAS_3:
+        assert min(map(float, stock[:2])) > 1e-2
+    else:
+        # Keras 2 averages the replicas' statistics, so only its variance is off.
+        assert float(stock[0]) < 1e-5 < 1e-4 < float(stock[1])
     assert float(ours[2]) > 30
     large, alone, remembered = (
         float(re.search(rf"^{name}.* (\S+)%", printed, re.MULTILINE).group(1))

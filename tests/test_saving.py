@@ -103,10 +103,12 @@ def test_a_new_process_goes_on(stopped, tmp_path):
     model = ksb.wrap_model(ksb.convert(randomized(models.subclassed())))
     model.compile("adam", "mse")
     saved.train(model, BATCHES[:1]).save(tmp_path / "net.keras")
+    # Adam magnifies rounding in gradients that are nearly 0, so both processes must round alike.
     h.run_python(
         "-c",
         f"""
-import numpy as np, keras_syncbn, {keras.__name__} as keras
+import numpy as np, tensorflow as tf, keras_syncbn, {keras.__name__} as keras
+tf.config.optimizer.set_experimental_options({tf.config.optimizer.get_experimental_options()})
 first = keras.models.load_model({str(stopped / "model.keras")!r})
 from tests import models, saved
 second = keras.models.load_model({str(tmp_path / "net.keras")!r})
