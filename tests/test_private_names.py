@@ -17,7 +17,7 @@ from tests.harness import keras
 
 # These belong to this package or to Python, end public names, or are attributes of ops.
 NOT_THEIRS = """
-    _aggregate _build_on _build_once _intercept _look_for_scaler _pair_adder _replace
+    _aggregate _build_on _build_once _intercept _look_for_scaler _pair_adder _replace _was_refused
     _constraint _initializer _regularizer _noinline _gradient_op_type
 """
 
@@ -44,7 +44,7 @@ def stock_objects():
         yield optimizer, "_accumulated_gradients _all_reduce_sum_gradients _distribution_strategy"
         yield optimizer, "_iterations _learning_rate _model_variables_moving_average"
         yield optimizer, "_track_variable _untrack_variable _trainable_variables"
-        yield optimizer, "_trainable_variables_indices"
+        yield optimizer, "_trainable_variables_indices _variables"
         yield model, "_compile_config _compile_loss _compile_metrics _distribute_strategy"
         yield model, "_get_metrics_result_or_logs _loss_tracker _make_function"
         yield model, "_maybe_symbolic_build"

@@ -188,10 +188,7 @@ def _wrap_class(base: type, bn_momentum: float | None) -> type:
 
 def _wrap_instance(optimizer: Any, **options: Any) -> Any:
     if not isinstance(optimizer, _OptimizerMixin):
-        scaler = isinstance(optimizer, _compat.optimizers.LossScaler)
-        variables, pending, held = (
-            ([], 0, []) if scaler else _compat.optimizers.take_over(optimizer)
-        )
+        variables, pending, held = _compat.optimizers.take_over(optimizer)
         updater = Updater(optimizer)
         steps = vars(optimizer).pop("gradient_accumulation_steps", None)
         vars(optimizer)["_syncbn"] = updater

@@ -181,7 +181,8 @@ def take_over(optimizer: Any) -> tuple[list[Any], int, Pairs]:
 
     Keras 2 keeps no list of its variables and does not accumulate, so there is nothing to return.
     """
-    if getattr(optimizer, "_built", False) and not int(optimizer.iterations.numpy()):
+    built = not isinstance(optimizer, LossScaler) and getattr(optimizer, "_built", False)
+    if built and not int(optimizer.iterations.numpy()):
         # A refused first step has made slots for the statistics, which would spoil saved files.
         optimizer._variables = [optimizer.iterations]
         optimizer._built = False

@@ -180,16 +180,15 @@ def take_over(optimizer: Any) -> tuple[list[Any], int, Pairs]:
     Returns the variables that it was built on, and the number of micro-batches and the gradients
     that Keras's own accumulation holds.
     """
-    if not optimizer.built:
-        return [], 0, []
-    variables = list(optimizer._trainable_variables)
-    if any(map(owner_of, variables)) and not int(optimizer._iterations.numpy()):
-        # Its first step was refused, which can leave slots that were never initialized.
-        for slot in optimizer.variables:
+    if optimizer.built and _was_refused(optimizer):
+        # A trace that was given up leaves the variables that it made uninitialized.
+        for slot in list(optimizer._variables):
             if slot is not optimizer._iterations and slot is not optimizer._learning_rate:
                 optimizer._untrack_variable(slot)
         optimizer._trainable_variables_indices, optimizer.built = {}, False
+    if not optimizer.built or isinstance(optimizer, LossScaler):
         return [], 0, []
+    variables = list(optimizer._trainable_variables)
     if optimizer.use_ema:
         # Keras pairs these two lists by position, and has no average for a statistic.
         averages = zip(variables, optimizer._model_variables_moving_average)
@@ -208,6 +207,13 @@ def take_over(optimizer: Any) -> tuple[list[Any], int, Pairs]:
         optimizer._untrack_variable(accumulator)
     del optimizer._accumulated_gradients
     return variables, pending, [(a.value, v) for a, v in held if owner_of(v) is None]
+
+
+def _was_refused(optimizer: Any) -> bool:
+    """Whether a stock optimizer was built on statistics, and has never finished a step."""
+    inner = optimizer.inner_optimizer if isinstance(optimizer, LossScaler) else optimizer
+    on_statistics = inner.built and any(map(owner_of, inner._trainable_variables))
+    return on_statistics and not int(inner._iterations.numpy())
 
 
 def is_overwritten(variable: Any) -> bool:
