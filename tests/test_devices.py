@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow.core.protobuf import config_pb2, device_properties_pb2
 from tensorflow.python.distribute import mirrored_run, mirrored_strategy
+from tensorflow.python.grappler import cluster, tf_optimizer
 
 import keras_syncbn as ksb
 from benchmarks.collectives import Counter
@@ -68,12 +70,13 @@ def test_the_choice_for_an_unknown_batch_is_made_on_the_host(monkeypatch):
 
 
 @h.keras_2_only
-def test_a_step_that_xla_compiles_for_each_gpu_traces(monkeypatch):
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_a_step_that_xla_compiles_for_each_gpu_traces(monkeypatch, wrapped):
     strategy = h.strategy(2)
     for module in (mirrored_run, mirrored_strategy):
         monkeypatch.setattr(module, "_is_gpu_device", lambda device: True)
     with strategy.scope():
-        model = ksb.wrap_model(h.dense_model())
+        model = ksb.wrap_model(h.dense_model()) if wrapped else h.dense_model()
         inner = h.SGD(gradient_accumulation_steps=2)
         model.compile(keras.mixed_precision.LossScaleOptimizer(inner), "mse", jit_compile=True)
     h.build(2, model.optimizer, model.trainable_weights)
@@ -81,7 +84,9 @@ def test_a_step_that_xla_compiles_for_each_gpu_traces(monkeypatch):
     batches = iter(strategy.experimental_distribute_dataset(data))
     traced = model.make_train_function().get_concrete_function(batches)
     compiled = [f for f in functions_of(traced) if f.attr["_XlaMustCompile"].b]
-    assert any(node.op == "CollectiveReduceV2" for f in compiled for node in f.node_def)
+    kinds = {node.op for f in compiled for node in f.node_def}
+    # Keras compiles the whole step, and a wrapped model only its calls.
+    assert "MatMul" in kinds and ("CollectiveReduceV2" in kinds) != wrapped
 
 
 def test_the_strategy_packs_the_gradients(monkeypatch):
@@ -100,3 +105,54 @@ def test_int32_is_summed_in_a_type_that_gpus_accept():
         assert total.dtype == tf.int32 and total.numpy().tolist() == [4, 6]
     operations = run.function.get_concrete_function(h.distribute(2, values)).graph.get_operations()
     assert {op.get_attr("T") for op in operations if op.type == "CollectiveReduceV2"} == {tf.int64}
+
+
+def convolutions(blocks, **options):
+    keras.utils.set_random_seed(0)
+    layers = keras.layers
+    stack = [keras.Input((6, 5, 4))]
+    for _ in range(blocks):
+        stack += [layers.Conv2D(4, 3, padding="same"), layers.BatchNormalization(), layers.ReLU()]
+    return ksb.convert(keras.Sequential(stack), **options)
+
+
+def gradients_of(model, x):
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_sum(tf.sin(model(x, training=True)))
+    return tape.gradient(loss, [w for w in model.trainable_weights if not ksb.is_statistic(w)])
+
+
+def transposes_on_a_virtual_gpu(model):
+    def step(x):
+        with tf.device("GPU:0"):
+            return gradients_of(model, x)
+
+    traced = tf.function(step, autograph=False).get_concrete_function(tf.TensorSpec((8, 6, 5, 4)))
+    graph = tf.compat.v1.train.export_meta_graph(
+        graph_def=traced.graph.as_graph_def(), graph=traced.graph
+    )
+    graph.collection_def["train_op"].node_list.value.extend(t.name for t in traced.outputs)
+    gpu = device_properties_pb2.NamedDevice(name="/device:GPU:0")
+    gpu.properties.type, gpu.properties.environment["architecture"] = "GPU", "8"
+    optimized = tf_optimizer.OptimizeGraph(
+        config_pb2.ConfigProto(), graph, cluster=cluster.Cluster(devices=[gpu])
+    )
+    assert {n.attr["data_format"].s for n in optimized.node if n.op == "Conv2D"} == {b"NCHW"}
+    return sum(node.op == "Transpose" for node in optimized.node)
+
+
+def test_grappler_carries_channels_first_through_the_layer(monkeypatch):
+    monkeypatch.setattr(tf.test, "is_built_with_gpu_support", lambda: True)
+    assert transposes_on_a_virtual_gpu(convolutions(6)) <= 3
+    # One for each block feeds only a shape.
+    assert transposes_on_a_virtual_gpu(convolutions(6, fuse=True)) <= 8
+    monkeypatch.setattr(dispatch, "comes_channels_first", lambda *_: False)
+    assert transposes_on_a_virtual_gpu(convolutions(6)) > 20
+
+
+@pytest.mark.parametrize("options", [{}, {"fuse": True, "virtual_batch_size": 2}])
+def test_transposing_changes_no_result(monkeypatch, options):
+    (x,) = map(tf.constant, h.pieces([(3, 6, 5, 4)]))
+    expected = gradients_of(model := convolutions(2, **options), x)
+    monkeypatch.setattr(dispatch, "comes_channels_first", lambda *_: True)
+    h.assert_close(tf.function(gradients_of, autograph=False)(model, x), expected, 1e-4)

@@ -19,7 +19,8 @@ SIGNATURES = {
         "moving_variance_initializer='ones', beta_regularizer=None, gamma_regularizer=None, "
         "beta_constraint=None, gamma_constraint=None, renorm=False, renorm_clipping=None, "
         "renorm_momentum=0.99, synchronized=False, *, group_size=None, weighting='count', "
-        "virtual_batch_size=None, unbiased=True, updates='optimizer', accumulated=False, **kwargs)"
+        "virtual_batch_size=None, unbiased=True, updates='optimizer', accumulated=False, "
+        "fuse=False, **kwargs)"
     ),
     "PreciseBN": "(data, *, steps=None, batch_size=None, every=1)",
     "all_reduce": "(tensor, *, group_size=None)",

@@ -18,6 +18,7 @@ from tests.harness import keras
 # These belong to this package or to Python, end public names, or are attributes of ops.
 NOT_THEIRS = """
     _aggregate _build_on _build_once _intercept _look_for_scaler _pair_adder _replace _was_refused
+    _first_shard _register_xla_kernels _taking_nones _with_nones
     _constraint _initializer _regularizer _noinline _gradient_op_type
 """
 
@@ -37,6 +38,7 @@ def stock_objects():
     yield tf.function(tf.sin).get_concrete_function(1.0).outputs[0].op, "_gradient_function"
     yield control_flow_ops, "_pfor_impl"
     yield keras.layers.Masking()(tf.ones((1, 1, 1))), "_keras_mask"
+    yield keras.activations.sigmoid(tf.ones(1)), "_keras_logits"
     if h.KERAS_3:
         yield layer, "_build_shapes_dict _delete_tracking _flatten_layers _reduction_axes"
         yield layer, "_losses _track_variable _untrack_variable _tracker"
@@ -49,6 +51,8 @@ def stock_objects():
         yield model, "_get_metrics_result_or_logs _loss_tracker _make_function"
         yield model, "_maybe_symbolic_build"
         yield model._compile_loss, "_flat_losses"
+        yield tf.type_spec_from_value(h.distribute(2, [1.0, 2.0])), "_value_specs"
+        yield model, "_jit_compile"
         trainer = _compat.selection.internal("backend.tensorflow.trainer")
         yield trainer.TFEpochIterator, "_get_iterator"
     else:
@@ -57,12 +61,12 @@ def stock_objects():
             keras.mixed_precision.LossScaleOptimizer(inner)
             yield inner, "_is_wrapped_by_loss_scale_optimizer"
         yield layer, "_data_format _flatten_layers _get_training_value _param_shape"
-        yield layer, "_trainable_weights _non_trainable_weights"
+        yield layer, "_trainable_weights _non_trainable_weights _eager_losses"
         yield optimizer, "_built _variables"
         yield legacy, "_aggregate_gradients _compute_gradients _create_all_weights"
         yield legacy, "_track_trackable _weights"
         yield model, "_compile_config _is_compiled _reset_compile_cache _steps_per_execution"
-        yield model, "_validate_and_get_metrics_result"
+        yield model, "_validate_and_get_metrics_result _jit_compile"
         yield model.compiled_loss, "_losses"
 
 

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 import keras_syncbn as ksb
 from tests import harness as h
-from tests import parity, reference, test_accumulated, workers
+from tests import parity, reference, test_accumulated, test_compiled_calls, workers
 from tests.harness import keras
 from tests.test_wrap_model import X, experiment
 
@@ -68,6 +68,8 @@ def work(directory):
     strategy = tf.distribute.MultiWorkerMirroredStrategy()
     results = {"fit": experiment(strategy.scope()), "branches": branches(strategy)}
     results |= {"accumulated": remembering(strategy.scope()), "call": updating_itself(strategy)}
+    results["compiled"], in_xla, _ = test_compiled_calls.experiment(strategy.scope(), True, steps=3)
+    assert in_xla == {True}
     with strategy.scope():
         model = h.dense_model()
     results["recalibrate"] = ksb.recalibrate(model, X, batch_size=10, verbose=0).get_weights()[2:4]
@@ -82,6 +84,7 @@ def test_training_on_two_workers_equals_one_device(tmp_path):
     h.assert_close(first["recalibrate"], reference.moments([X]))
     h.assert_close(first["accumulated"], remembering(None))
     h.assert_close(first["call"], reference.moments([X]))
+    h.assert_close(first["compiled"], test_compiled_calls.experiment(h.scope(2), False, steps=3)[0])
     for name in first:
         h.assert_close(second[name], first[name], 0)
 

@@ -95,3 +95,30 @@ def test_a_compiled_model_stays_compiled_and_splits_a_single_batch():
     model.train_on_batch(X[:5], Y[:5])
     model.train_on_batch(X[5:], Y[5:])
     h.assert_statistics(model.layers[0], reference.moving([X], 0.5))
+
+
+@pytest.mark.skipif(
+    not h.KERAS_3 or tuple(map(int, keras.version().split(".")[:2])) < (3, 12),
+    reason="needs Keras 3.12",
+)
+def test_a_generator_may_yield_none_for_an_optional_input():
+    class WithOption(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.inner = h.dense_model(synchronized=True)
+
+        def call(self, inputs):
+            return self.inner(inputs["x"] if inputs["extra"] is None else inputs["extra"])
+
+    def batches():
+        return (({"x": X[i : i + 7], "extra": None}, Y[i : i + 7]) for i in (0, 7, 14))
+
+    results = []
+    for replicas in (0, 2):
+        with h.scope(replicas):
+            model = ksb.wrap_model(WithOption())
+            model.compile("sgd", "mse")
+        model.fit(batches(), verbose=0, shuffle=False)
+        scores = model.evaluate(batches(), verbose=0), model.predict(batches(), verbose=0)
+        results.append([*model.get_weights(), *scores])
+    h.assert_close(*results)

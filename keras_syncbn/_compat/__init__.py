@@ -6,7 +6,7 @@ same names for Keras 3 and for Keras 2.
 
 from typing import TYPE_CHECKING
 
-from keras_syncbn._compat import tf_internals
+from keras_syncbn._compat import tensors, tf_internals
 from keras_syncbn._compat.call_stack import in_vectorized_map
 from keras_syncbn._compat.hooks import BaseStep, Mixin, Pairs
 from keras_syncbn._compat.selection import KERAS_3, class_reference, keras
@@ -31,5 +31,6 @@ __all__ = [
     "owner_of",
     "scope_of",
     "strategy_of",
+    "tensors",
     "tf_internals",
 ]

@@ -2,12 +2,14 @@
 
 import functools
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
+from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.eager import forwardprop_util
-from tensorflow.python.framework import ops
+from tensorflow.python.framework import kernels, ops
 from tensorflow.python.saved_model import save_context
 
 # TensorFlow does not copy a function with these attributes into its callers.
@@ -17,6 +19,27 @@ NO_INLINE = {"_noinline": True}
 def in_xla() -> bool:
     """Whether the calling code is being traced for XLA."""
     return tf.__internal__.get_enclosing_xla_context() is not None
+
+
+@functools.cache
+def xla_supports(op_type: str) -> bool:
+    """Whether XLA can compile ops of this type."""
+    _register_xla_kernels()
+    found = kernels.get_registered_kernels_for_op(op_type).kernel
+    return any(kernel.device_type.endswith("_JIT") for kernel in found)
+
+
+@functools.cache
+def _register_xla_kernels() -> None:
+    """TensorFlow lists them only after its first compilation."""
+    with tf.init_scope():
+        tf.function(tf.negative, jit_compile=True, autograph=False)(tf.zeros(()))
+
+
+def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns the function with its `if` and `for` converted, as Keras calls a layer."""
+    autograph = tf.__internal__.autograph
+    return autograph.tf_convert(function, ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED))
 
 
 def in_control_flow() -> bool:
@@ -37,6 +60,15 @@ def allowing_tapes() -> Any:
 def have_tangents(tensors: list[tf.Tensor]) -> bool:
     """Whether a `ForwardAccumulator` is following any of these tensors."""
     return bool(forwardprop_util.pack_tangents(tensors).tangents)
+
+
+def record_plain_sum(total: tf.Tensor) -> None:
+    """Tells the tapes that the addition behind `total` does not broadcast.
+
+    Its usual gradient reads the shapes of both terms, which makes TensorFlow compute them.
+    """
+    attributes = "N", 2, "T", total.dtype.as_datatype_enum
+    tf.__internal__.record_gradient("AddN", list(total.op.inputs), attributes, [total])
 
 
 def can_merge_replicas() -> bool:

@@ -34,6 +34,8 @@ _COMMON_BATCHES = 3 * 125 << 40
 _MANY = 1024
 # The number of rows in a common batch of 7 x 7, 56 x 56 or 224 x 224 images divides this number.
 _COMMON_ROWS = 49 * _COMMON_BATCHES
+_CONVOLUTIONS = ("Conv2D", "DepthwiseConv2dNative")
+_AFTER_CONVOLUTION = ("BiasAdd", "Identity")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,6 +104,22 @@ def device_type(inputs: tf.Tensor) -> str:
     # A graph that names no device is placed on a GPU if there is one.
     default = "GPU" if tf.config.get_visible_devices("GPU") else "CPU"
     return tf.DeviceSpec.from_string(named).device_type or default
+
+
+def comes_channels_first(inputs: tf.Tensor, axis: int) -> bool:
+    """Whether Grappler will have the channels of this input first, though they look last.
+
+    It moves float32 convolutions on a GPU to that layout, with a transpose on either side. If the
+    layer transposes too, the two cancel.
+    """
+    if not tf.is_symbolic_tensor(inputs) or inputs.dtype != tf.float32 or tf_internals.in_xla():
+        return False
+    source = inputs.op
+    while source.type in _AFTER_CONVOLUTION:
+        source = source.inputs[0].op
+    moved = source.type in _CONVOLUTIONS and axis == inputs.shape.rank - 1 == 3
+    enabled = tf.config.optimizer.get_experimental_options().get("layout_optimizer", True)
+    return moved and enabled and device_type(inputs) == "GPU"
 
 
 def choose(inputs: tf.Tensor, axis: int) -> Runner:

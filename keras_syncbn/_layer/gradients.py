@@ -23,6 +23,15 @@ def with_gradient(results: Any, inputs: Any, backward: Callable[..., Any]) -> An
     return tf_internals.free_gradient_with_graph(attach(*inputs))
 
 
+def note_upstream(dy: tf.Tensor, upstream: kernels.ThroughTail) -> None:
+    """Notes on a gradient how a backward pass can compute it, and so need not read it."""
+    dy.syncbn_upstream = upstream
+
+
+def noted_upstream(dy: tf.Tensor) -> kernels.ThroughTail | None:
+    return getattr(dy, "syncbn_upstream", None)
+
+
 def emit(inputs: tf.Tensor, layer: ownership.Owner, rows: tf.Tensor) -> list[tf.Tensor]:
     """Passes `inputs` on, and in the backward pass gives the payload to the layer's statistics.
 
@@ -56,16 +65,16 @@ class BackwardPass:
     group_size: int
     units: Callable[[], GradientUnits]
 
-    def __call__(self, x: tf.Tensor, gamma: tf.Tensor, dy: tf.Tensor) -> kernels.Gradients:
-        dy = tf.convert_to_tensor(dy)
-        dy.set_shape(x.shape)
+    def __call__(
+        self, x: tf.Tensor, gamma: tf.Tensor, dy: tf.Tensor, noted: kernels.ThroughTail | None
+    ) -> kernels.Gradients:
         kept = self.kept
         if not tf.executing_eagerly():
             # The second order may be traced where the forward pass's own tensors are out of reach.
             outer = x, gamma, kept
             x, gamma, kept = _tracing.filled(outer, map(tf.identity, _tracing.tensors_in(outer)))
         units, inputs = self.units(), (x, dy, gamma)
-        first = self._first_order(inputs, kept, units)
+        first = self._first_order(inputs, noted, kept, units)
         dx, dgamma, dbeta = with_gradient(
             first[:3], inputs, lambda *upstream: self._second_order(inputs, upstream, kept, units)
         )
@@ -77,14 +86,18 @@ class BackwardPass:
         return _collectives.all_reduce(sums, group_size=self.group_size)
 
     def _first_order(
-        self, inputs: tuple[tf.Tensor, ...], kept: kernels.Kept, units: GradientUnits
+        self,
+        inputs: tuple[tf.Tensor, ...],
+        noted: kernels.ThroughTail | None,
+        kept: kernels.Kept,
+        units: GradientUnits,
     ) -> kernels.Gradients:
         x, dy, gamma = map(tf.stop_gradient, inputs)
-        exchanged = None
+        upstream, exchanged = noted or dy, None
         if self.group_size > 1:
-            own = self.run(kernels.gradient_sums, x, dy, kept)
+            own = self.run(kernels.gradient_sums, x, upstream, kept)
             exchanged = own, self._pool(own)
-        return self.run(kernels.backward, x, dy, gamma, kept, units, exchanged)
+        return self.run(kernels.backward, x, upstream, gamma, kept, units, exchanged)
 
     def followed_outputs(self, x: tf.Tensor, gamma: tf.Tensor, beta: tf.Tensor) -> tf.Tensor:
         """Computes the output again with ops that TensorFlow can differentiate itself."""

@@ -48,6 +48,8 @@ class BatchNormReplica(keras.layers.BatchNormalization):
         accumulated: Normalize each micro-batch together with a decaying memory of the earlier
             ones, on all replicas. This approximates one batch of all the optimizer's
             `gradient_accumulation_steps` micro-batches.
+        fuse: In a traced training step, run the following activation inside this layer's kernels.
+            Set it through `convert`, which also readies the model's activation layers.
 
     Example:
         >>> from keras_syncbn import wrap_optimizer
@@ -89,6 +91,7 @@ class BatchNormReplica(keras.layers.BatchNormalization):
         unbiased: bool = True,
         updates: str = "optimizer",
         accumulated: bool = False,
+        fuse: bool = False,
         **kwargs: Any,
     ) -> None:
         options = LayerOptions(
@@ -101,6 +104,7 @@ class BatchNormReplica(keras.layers.BatchNormalization):
             unbiased=unbiased,
             updates=updates,
             accumulated=accumulated,
+            fuse=fuse,
             renorm=renorm,
             renorm_clipping=renorm_clipping,
             renorm_momentum=renorm_momentum,

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 
@@ -22,12 +23,22 @@ def check_mask(mask: tf.Tensor, inputs: tf.Tensor, axis: int) -> None:
 class Layout:
     """Views an input as (virtual batches, rows, channels[, columns]), which copies nothing.
 
-    Only a last virtual batch that is short is padded, and the padding is masked.
+    Only a last virtual batch that is short is padded, and the padding is masked. With
+    `channels_first`, an input whose channels are last is transposed before it is viewed so.
     """
 
-    def __init__(self, inputs: tf.Tensor, axis: int, virtual_batch_size: int | None = None) -> None:
-        self._axis = axis
+    def __init__(
+        self,
+        inputs: tf.Tensor,
+        axis: int,
+        virtual_batch_size: int | None = None,
+        channels_first: bool = False,
+    ) -> None:
         self._static_shape = inputs.shape
+        self._order = [0, axis, *range(1, axis)] if channels_first else None
+        if self._order:
+            inputs, axis = tf.transpose(inputs, self._order), 1
+        self._axis = axis
         self._shape = inputs.shape.as_list()
         if None in self._shape:
             dynamic = tf.shape(inputs)
@@ -45,6 +56,8 @@ class Layout:
         self._columns = [_product(trailing)] if trailing else []
 
     def fold(self, inputs: tf.Tensor) -> tf.Tensor:
+        if self._order:
+            inputs = tf.transpose(inputs, self._order)
         return self._fold(inputs, self._shape[self._axis])
 
     def fold_mask(self, mask: tf.Tensor | None) -> tf.Tensor | None:
@@ -61,6 +74,8 @@ class Layout:
         else:
             batch, *rest = self._shape
             outputs = tf.reshape(outputs, [batch + self._padding, *rest])[:batch]
+        if self._order:
+            outputs = tf.transpose(outputs, np.argsort(self._order).tolist())
         outputs.set_shape(self._static_shape)
         return outputs
 

@@ -24,6 +24,7 @@ class LayerOptions:
     unbiased: bool = True
     updates: str = "optimizer"
     accumulated: bool = False
+    fuse: bool = False
     renorm: bool = False
     renorm_clipping: Mapping[str, float] | None = None
     renorm_momentum: float = 0.99
@@ -40,6 +41,7 @@ class LayerOptions:
         self.unbiased = _checks.flag("unbiased", self.unbiased)
         self.updates = _checks.choice("updates", self.updates, ("optimizer", "call"))
         self.accumulated = _checks.flag("accumulated", self.accumulated)
+        self.fuse = _checks.flag("fuse", self.fuse)
         self.renorm = bool(self.renorm)
         if self.renorm:
             self.renorm_momentum = _checks.number("renorm_momentum", self.renorm_momentum, 1)

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from keras_syncbn import _collectives, _compat
 from keras_syncbn._compat import tf_internals
-from keras_syncbn._layer import dispatch, gradients, kernels, reports, sources
+from keras_syncbn._layer import dispatch, fusion, gradients, kernels, reports, sources
 from keras_syncbn._layer.coefficients import Renorm
 from keras_syncbn._layer.layout import Layout
 from keras_syncbn._layer.options import LayerOptions
@@ -43,7 +43,8 @@ def normalize(
 ) -> tf.Tensor:
     """Normalizes by the batch's moments, and emits them or updates the statistics with them."""
     options = LayerOptions.of(layer)
-    layout = Layout(inputs, axis, options.virtual_batch_size)
+    transposes = dispatch.comes_channels_first(inputs, axis)
+    layout = Layout(inputs, axis, options.virtual_batch_size, transposes)
     run = dispatch.choose(inputs, axis)
     watched, mask = layout.fold(inputs), layout.fold_mask(mask)
 
@@ -58,8 +59,11 @@ def normalize(
         _memory(layer),
         _renorm(layer, options),
     )
-    forward = functools.partial(run, kernels.forward, x, mask, normalizer)
-    if sink := vars(layer).get("moments_sink"):
+    sink = vars(layer).get("moments_sink")
+    # Only a graph can drop an output that nobody reads.
+    fuses = options.fuse and not sink and not tf.executing_eagerly()
+    forward = functools.partial(run, kernels.forward, x, mask, normalizer, not fuses)
+    if sink:
         # A measuring pass takes the moments in place of the statistics, and needs no gradient.
         y, _, moments = forward(reports.AsMoments())
         sink(Moments(*tf.unstack(moments)))
@@ -77,15 +81,28 @@ def normalize(
     units = functools.partial(_gradient_units, layer)
     backward_pass = gradients.BackwardPass(run, kept, group.size if group else 1, units)
     source, *extra = emitted
+    output = fusion.Output(
+        run, layout, x, kernels.Affine(scaling, normalizer.gamma, normalizer.beta)
+    )
     if not tf.executing_eagerly() and tf_internals.have_tangents([source, gamma, beta]):
         # In a graph, forward-mode differentiation follows the ops and ignores a custom gradient.
         y = backward_pass.followed_outputs(source, gamma, beta)
+    y = output.compute() if y is None else layout.unfold(y)
+    if transposes:
+        # Grappler carries its layout on only from ops that it has moved itself, and this is the
+        # cheapest of them. It would remove a zero that it could recognize.
+        y = tf.nn.bias_add(y, tf.cast(normalizer.beta - normalizer.beta, y.dtype))
 
     def backward(dy: tf.Tensor) -> list[tf.Tensor | None]:
-        *found, sums = backward_pass(source, gamma, dy)
+        dy = tf.convert_to_tensor(dy)
+        dy.set_shape(inputs.shape)
+        *found, sums = backward_pass(source, gamma, layout.fold(dy), gradients.noted_upstream(dy))
         return found + [None if sums is None else tf.cast(sums, e.dtype) for e in extra]
 
-    return layout.unfold(gradients.with_gradient(y, [source, gamma, beta, *extra], backward))
+    y = gradients.with_gradient(y, [source, gamma, beta, *extra], backward)
+    if fuses:
+        output.note_on(y)
+    return y
 
 
 def _alone() -> bool:

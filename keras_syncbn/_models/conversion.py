@@ -6,7 +6,14 @@ from keras_syncbn import _compat
 from keras_syncbn._compat import keras
 from keras_syncbn._layer.layer import BatchNormReplica
 from keras_syncbn._layer.options import NAMES
-from keras_syncbn._models import layer_search, serialization, swapping, weight_files, wrapped_model
+from keras_syncbn._models import (
+    fused_activations,
+    layer_search,
+    serialization,
+    swapping,
+    weight_files,
+    wrapped_model,
+)
 
 Model = TypeVar("Model", bound=keras.Model)
 
@@ -20,8 +27,11 @@ def convert(model: Model, **layer_options: Any) -> Model:
     Args:
         model: A Functional, Sequential or subclassed model, nested to any depth.
         **layer_options: For every layer: `synchronized`, `group_size`, `weighting`,
-            `virtual_batch_size`, `unbiased`, `updates`, `accumulated`, `renorm`,
+            `virtual_batch_size`, `unbiased`, `updates`, `accumulated`, `fuse`, `renorm`,
             `renorm_clipping`, `renorm_momentum`, `momentum` or `epsilon`.
+
+    With `fuse=True`, an activation layer that follows a converted layer, with a residual addition
+    in between or not, runs inside that layer's kernels in training. That changes no result.
 
     Returns:
         The model. It is uncompiled, as is every other one that has trained a converted layer.
@@ -37,6 +47,7 @@ def convert(model: Model, **layer_options: Any) -> Model:
     plans = [swapping.plan(layer, layer_options) for layer in layers]
     for layer, options in zip(layers, plans):
         swapping.to_replica(layer, options)
+    fused_activations.follow_options(model)
     for container in _opaque_containers(model, outermost=True):
         serialization.mark(container)
     weight_files.attach(model)
@@ -49,7 +60,8 @@ def wrap_model(model: Model) -> Model:
 
     `fit`, `evaluate` and `predict` then run on multiple workers, with batches that do not divide,
     and with `steps_per_execution`. Replicas and micro-batches count by their size. A custom
-    `train_step` is kept, and the wrapping survives saving.
+    `train_step` is kept, and the wrapping survives saving. With `jit_compile=True`, XLA compiles
+    each replica's forward and backward pass, which Keras 3 declines to do under a strategy.
 
     Returns:
         The model. If it was compiled, it still is, and its optimizer is wrapped.
@@ -84,6 +96,7 @@ def revert(model: Model) -> Model:
     changed = [m for m in layer_search.all_layers(model) if serialization.is_wrapped(m)]
     for layer in layers:
         swapping.to_stock(layer)
+    fused_activations.follow_options(model)
     for container in layer_search.all_layers(model):
         serialization.unmark(container)
     _uncompile(model, layers + changed)

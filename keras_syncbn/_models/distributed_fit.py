@@ -19,7 +19,7 @@ class DistributedSteps:
     def __init__(self, model: Any, replica_step: Callable[[Any], Any]) -> None:
         self._model, self._strategy = model, model.distribute_strategy
         self._trace = (lambda function, **_: function) if model.run_eagerly else tf.function
-        if model.jit_compile:
+        if model.jit_compile and self._strategy.num_replicas_in_sync == 1:
             replica_step = self._trace(replica_step, jit_compile=True)
         self._replica_step = replica_step
         self._traces: dict[str, Callable[[Any, Any], Any]] = {}

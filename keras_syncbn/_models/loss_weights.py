@@ -121,7 +121,7 @@ class OutputLoss:
         if value.shape == (0,) and reduction not in ("none", None):
             value = tf.reduce_sum(value)  # Keras 3 leaves an empty loss unreduced.
         weights = sample_weight if reduction == "mean_with_sample_weight" else None
-        parts = _compat.models.mask_of(y_pred), step.loss_mask, weights
+        parts = _compat.tensors.mask_of(y_pred), step.loss_mask, weights
         counted = [part for part in parts if part is not None]
         # This is the share that the replica's loss should have, in place of that of its rows.
         wanted: Any = step.share
@@ -145,7 +145,7 @@ class OutputLoss:
 def _noting_mask(call: Callable[..., tf.Tensor], *args: Any, **kwargs: Any) -> tf.Tensor:
     values = call(*args, **kwargs)
     if _current.step:
-        _current.step.loss_mask = _compat.models.mask_of(values)
+        _current.step.loss_mask = _compat.tensors.mask_of(values)
     return values
 
 

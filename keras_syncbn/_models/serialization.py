@@ -10,7 +10,7 @@ from keras_syncbn import _compat, _subclassing
 from keras_syncbn._compat import keras
 from keras_syncbn._layer.layer import BatchNormReplica
 from keras_syncbn._layer.options import LayerOptions
-from keras_syncbn._models import layer_search, swapping, weight_files
+from keras_syncbn._models import fused_activations, layer_search, swapping, weight_files
 from keras_syncbn._models.wrapped_model import WrappedModelMixin
 
 _KEY = "keras_syncbn"
@@ -122,3 +122,4 @@ def _convert_pending(container: Any) -> None:
         for layer, options in zip(layers, pending):
             if options:
                 swapping.to_replica(layer, swapping.plan(layer, options))
+        fused_activations.follow_options(container)

@@ -17,6 +17,8 @@ from keras_syncbn._statistics.rules import rule_of
 Stock = keras.layers.BatchNormalization
 # These options decide which variables a layer has.
 _SHAPING = ("updates", "accumulated", "renorm")
+# No stock layer has these options.
+_OURS_ALONE = ("group_size", "weighting", "unbiased", "updates", "accumulated", "fuse")
 
 
 def plan(layer: Any, changes: dict[str, Any]) -> LayerOptions:
@@ -82,7 +84,7 @@ def to_stock(layer: Any) -> None:
             _assign(layer, values)
     for name in _compat.layers.BUILD_ATTRIBUTES:
         setattr(layer, name, getattr(twin, name, None))
-    for name in ("group_size", "weighting", "unbiased", "updates", "accumulated", "_delivery"):
+    for name in (*_OURS_ALONE, "_delivery"):
         vars(layer).pop(name, None)
     layer.virtual_batch_size = None
     _compat.layers.set_class(layer, Stock)

@@ -8,9 +8,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_syncbn import _compat
+from keras_syncbn import _collectives, _compat
 from keras_syncbn._compat import keras
 from keras_syncbn._models import loss_weights
+from keras_syncbn._models.compiled_calls import CompiledCalls
 from keras_syncbn._models.distributed_fit import DistributedSteps
 from keras_syncbn._models.loss_weights import LossHooks
 from keras_syncbn._optimizer.wrapper import wrap_optimizer
@@ -56,6 +57,7 @@ class WrappedModelMixin(_compat.models.TrainingHooks):
             if not vars(self).get("_syncbn_watched") or not tf.executing_eagerly():
                 self.__dict__["_syncbn_watched"] = True
                 stack.enter_context(delivery.watching_step())
+            stack.enter_context(_compiling(self))
             step = stack.enter_context(loss_weights.in_step(self, data))
             for updater in _updaters(self):
                 stack.enter_context(updater.weighted(step.weight))
@@ -63,8 +65,13 @@ class WrappedModelMixin(_compat.models.TrainingHooks):
 
     @tf.autograph.experimental.do_not_convert
     def test_step(self, data: Any) -> Any:
-        with loss_weights.in_step(self, data):
+        with _compiling(self), loss_weights.in_step(self, data):
             return super().test_step(data)
+
+    @tf.autograph.experimental.do_not_convert
+    def predict_step(self, data: Any) -> Any:
+        with _compiling(self):
+            return _compat.tf_internals.with_autograph(super().predict_step)(data)
 
     def compute_loss(self, *args: Any, **kwargs: Any) -> tf.Tensor:
         return LossHooks.total_loss(functools.partial(super().compute_loss, *args, **kwargs))
@@ -95,6 +102,14 @@ def wrap_compiled(model: Any) -> None:
     _compat.models.log_first_replica(model)
     _compat.models.forget_traces(model)
     vars(model).pop("_syncbn_watched", None)
+    vars(model).pop("_syncbn_calls", None)
+
+
+def _compiling(model: Any) -> contextlib.AbstractContextManager[None]:
+    """With one replica, Keras compiles the whole step."""
+    if _collectives.replica_count() > 1 and _compat.models.wants_jit(model):
+        return vars(model).setdefault("_syncbn_calls", CompiledCalls(model)).in_step()
+    return contextlib.nullcontext()
 
 
 def _is_optimizer(value: Any) -> bool:

@@ -18,6 +18,12 @@ _LossesContainer: Any = selection.internal("engine.compile_utils").LossesContain
 class TrainingHooks(Mixin):
     """Calls the model's `_syncbn_end_epoch`. Keras 2's own steps work under any strategy."""
 
+    @keras.Model.jit_compile.getter
+    def jit_compile(self) -> Any:
+        """Keras asks while it traces a step, which it must not compile for several replicas."""
+        hidden = tf.inside_function() and self.distribute_strategy.num_replicas_in_sync > 1
+        return self._jit_compile and not hidden
+
     def _validate_and_get_metrics_result(self, logs: Any) -> Any:
         self._syncbn_end_epoch()
         return super()._validate_and_get_metrics_result(logs)
@@ -51,8 +57,13 @@ def hook_losses(model: Any, hooks: Any) -> None:
             losses.hook_outputs()
 
 
-def mask_of(tensor: Any) -> tf.Tensor | None:
-    return getattr(tensor, "_keras_mask", None)
+def wants_jit(model: Any) -> bool:
+    return bool(model._jit_compile)
+
+
+def added_losses(layer: Any) -> list[tf.Tensor]:
+    """Returns the list in which the layer collects what `add_loss` is given in a call."""
+    return layer._eager_losses
 
 
 def keeping_added_losses(model: Any) -> contextlib.AbstractContextManager[None]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from tensorflow.python.framework.none_tensor import NoneTensorSpec
 
 from keras_syncbn._compat import selection
 from keras_syncbn._compat.hooks import Mixin
@@ -17,14 +18,73 @@ TRANSPARENT = (keras.Sequential, selection.internal("models.functional").Functio
 _CompileLoss: Any = selection.internal("trainers.compile_utils").CompileLoss
 
 
+def _taking_nones(name: str) -> Callable[..., Any]:
+    """Overrides a method that reads data, so that a generator may yield None under a strategy.
+
+    Keras turns None into an empty `Optional`, which a strategy cannot split. It hands that dataset
+    straight to the strategy, so the strategy's method is the one place to turn it back.
+    """
+
+    @functools.wraps(getattr(keras.Model, name))
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        strategy, hook = self._distribute_strategy, "experimental_distribute_dataset"
+        with contextlib.ExitStack() as stack:
+            if strategy is not None and hook not in vars(strategy):
+                vars(strategy)[hook] = functools.partial(_with_nones, getattr(strategy, hook))
+                stack.callback(vars(strategy).pop, hook)
+            return getattr(super(TrainingHooks, self), name)(*args, **kwargs)
+
+    return method
+
+
+def _with_nones(distribute: Callable[..., Any], dataset: Any, *args: Any, **kwargs: Any) -> Any:
+    def restore(*batch: Any) -> Any:
+        return tf.nest.map_structure(
+            lambda part: None if isinstance(part, tf.experimental.Optional) else part, batch
+        )
+
+    if tf.OptionalSpec(None) in tf.nest.flatten(dataset.element_spec):
+        dataset = dataset.map(restore)
+    return distribute(dataset, *args, **kwargs)
+
+
+def _first_shard(strategy: tf.distribute.Strategy, dataset: Any) -> Any:
+    """Returns just the shard's specs where they have ranks, as reading ahead drains a generator."""
+
+    def of_shard(spec: Any) -> Any:
+        spec = getattr(spec, "_value_specs", [spec])[0]
+        return None if isinstance(spec, NoneTensorSpec) else spec
+
+    specs = tf.nest.map_structure(of_shard, dataset.element_spec)
+    if all(spec is None or spec.shape.rank is not None for spec in tf.nest.flatten(specs)):
+        return specs
+    return strategy.experimental_local_results(next(iter(dataset)))[0]
+
+
 class TrainingHooks(Mixin):
     """Calls the model's `_syncbn_distribute` under a strategy, and its `_syncbn_end_epoch`."""
+
+    fit, evaluate, predict = map(_taking_nones, ("fit", "evaluate", "predict"))
+
+    @keras.Model.jit_compile.setter
+    def jit_compile(self, value: Any) -> None:
+        if self.distribute_strategy.num_replicas_in_sync > 1:
+            self._jit_compile = value  # Keras would switch it off. The model compiles its calls.
+        else:
+            keras.Model.jit_compile.fset(self, value)
+
+    def make_predict_function(self, force: bool = False) -> Any:
+        asked = self.jit_compile
+        self._jit_compile = asked and self.distribute_strategy.num_replicas_in_sync == 1
+        try:
+            return super().make_predict_function(force)
+        finally:
+            self._jit_compile = asked
 
     def _maybe_symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
         """Builds on one shard. Keras would average them, which needs equal and local shards."""
         if self._distribute_strategy is not None and iterator is not None:
-            shards = next(iter(iterator._get_iterator()))
-            data_batch = self.distribute_strategy.experimental_local_results(shards)[0]
+            data_batch = _first_shard(self.distribute_strategy, iterator._get_iterator())
         super()._maybe_symbolic_build(data_batch=data_batch)
 
     def _make_function(self, step_function: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -63,8 +123,13 @@ def hook_losses(model: Any, hooks: Any) -> None:
             losses.hook_outputs()
 
 
-def mask_of(tensor: Any) -> tf.Tensor | None:
-    return getattr(tensor, "_keras_mask", None)
+def wants_jit(model: Any) -> bool:
+    return bool(model.jit_compile)
+
+
+def added_losses(layer: Any) -> list[tf.Tensor]:
+    """Returns the list in which the layer collects what `add_loss` is given in a call."""
+    return layer._losses
 
 
 @contextlib.contextmanager
