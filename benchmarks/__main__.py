@@ -10,7 +10,9 @@ SECTIONS = {
     "layer": "layer.one_layer",
     "modes": "modes.all_modes",
     "sizes": "layer.changing_sizes",
-    "step": "steps.resnet20",
+    "step": "steps.whole_steps",
+    "synchronized": "steps.synchronized_steps",
+    "jit": "steps.compiled_fit",
     "profile": "steps.profile",
     "accumulation": "steps.accumulation",
     "update": "steps.statistics_update",
@@ -33,7 +35,9 @@ def main():
         return
     # TensorFlow fixes its devices and oneDNN when it starts, so each section gets a process.
     for section in flags.sections or SECTIONS:
-        for onednn in ("0", "1") if section in ("layer", "sizes", "step", "startup") else ("1",):
+        for onednn in (
+            ("0", "1") if section in ("layer", "sizes", "step", "synchronized") else ("1",)
+        ):
             print(f"\n## {section}, TF_ENABLE_ONEDNN_OPTS={onednn}", flush=True)
             environment = {
                 **os.environ,

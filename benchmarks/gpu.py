@@ -1,4 +1,6 @@
-"""One layer on one GPU, forward and backward, against the memory floor and PyTorch's fused op.
+"""One layer on one GPU, forward and backward, alone and with a fused ReLU.
+
+It stands beside the memory floor and PyTorch's fused op.
 
 Where TensorFlow sees a GPU, `python -m benchmarks gpu` does it all. For a machine that has only
 JAX and PyTorch, export the layer's kernels as StableHLO, and run those there:
@@ -7,7 +9,9 @@ JAX and PyTorch, export the layer's kernels as StableHLO, and run those there:
     python -m benchmarks.gpu replay DIRECTORY
 """
 
+import functools
 import importlib.util
+import itertools
 import os
 import sys
 import time
@@ -17,17 +21,21 @@ import numpy as np
 
 SHAPE = (128, 56, 56, 256)
 DTYPES = ("float32", "bfloat16")
+VARIANTS = {"ours": False, "ours with ReLU, fused": True}
 REPEATS = 20
 
 
-def layer_step(dtype):
-    """Output and gradients as a function of (x, dy)."""
+def layer_step(dtype, fuse):
+    """Returns the output and gradients as a function of (x, dy). With `fuse`, a ReLU follows."""
+    import keras
+
     import keras_syncbn as ksb
     from benchmarks.layer import step_of
 
-    layer = ksb.BatchNormReplica(dtype=dtype if dtype == "float32" else f"mixed_{dtype}")
-    layer.build(SHAPE)
-    return step_of(layer)
+    policy = dtype if dtype == "float32" else f"mixed_{dtype}"
+    stack = [keras.Input(SHAPE[1:], dtype=dtype), ksb.BatchNormReplica(dtype=policy)]
+    stack += [keras.layers.ReLU(dtype=policy)] * fuse
+    return step_of(ksb.convert(keras.Sequential(stack), fuse=fuse))
 
 
 def torch_work(dtype):
@@ -73,8 +81,9 @@ def through_tensorflow():
     tf.config.experimental.set_memory_growth(tf.config.list_physical_devices("GPU")[0], True)
     for dtype in DTYPES:
         x, dy = (tf.cast(tf.random.normal(SHAPE), dtype) for _ in "xy")
-        step, copy = tf.function(layer_step(dtype)), tf.function(tf.negative, jit_compile=True)
-        starts = {"ours": lambda f=step, x=x, dy=dy: f(x, dy), "copy": lambda f=copy, x=x: f(x)}
+        functions = {name: tf.function(layer_step(dtype, fuse)) for name, fuse in VARIANTS.items()}
+        starts = {name: functools.partial(f, x, dy) for name, f in functions.items()}
+        starts["copy"] = functools.partial(tf.function(tf.negative, jit_compile=True), x)
         report(
             dtype,
             {k: (v, lambda _: tf.test.experimental.sync_devices()) for k, v in starts.items()},
@@ -87,24 +96,31 @@ def export(directory):
 
     import tensorflow as tf
 
+    from keras_syncbn import _tracing
     from keras_syncbn._layer import dispatch
 
     directory.mkdir(parents=True, exist_ok=True)
-    for dtype in DTYPES:
+    for dtype, fuse in itertools.product(DTYPES, VARIANTS.values()):
+        launched = {}
 
-        def record(kernel, *arguments, dtype=dtype):
-            @tf.function(jit_compile=True, autograph=False)
-            def launch(arguments):
-                return kernel(dispatch.XLA_GPU.engine, *arguments)
+        def record(kernel, *arguments, launched=launched):
+            # A later launch replaces one of the same kernel that the fused step never runs.
+            launched[kernel] = _tracing.signature_of((dispatch.XLA_GPU.method, *arguments))
+            return dispatch.XLA_GPU(kernel, *arguments)
 
-            text = launch.experimental_get_compiler_ir(arguments)(stage="stablehlo")
-            (directory / f"{dtype}-{kernel.__name__}.mlir").write_text(text)
-            print(dtype, kernel.__name__)
-            return launch(arguments)
-
-        x = tf.zeros(SHAPE, dtype)
         with mock.patch.object(dispatch, "choose", lambda *_, record=record: record):
-            layer_step(dtype)(x, x)
+            tf.function(layer_step(dtype, fuse)).get_concrete_function(
+                *[tf.TensorSpec(SHAPE, dtype)] * 2
+            )
+        for kernel, signature in launched.items():
+
+            @tf.function(jit_compile=True, autograph=False)
+            def launch(*tensors, kernel=kernel, signature=signature):
+                return _tracing.tensors_in(kernel(*_tracing.filled(signature, tensors)))
+
+            text = launch.experimental_get_compiler_ir(*_tracing.tensors_in(signature))("stablehlo")
+            (directory / f"{dtype}-{fuse}-{kernel.__name__}.mlir").write_text(text)
+            print(dtype, "fused" if fuse else "alone", kernel.__name__)
 
 
 def replay(directory):
@@ -115,43 +131,54 @@ def replay(directory):
     jax.config.update("jax_enable_x64", True)
     device = jax.devices()[0]
     print(device.device_kind)
+    ones, zeros = jnp.ones(SHAPE[-1], "float32"), jnp.zeros(SHAPE[-1], "float32")
+
+    def step(kernels, fuse, x, dy):
+        if fuse:
+            scaling, _ = kernels["forward"]([x, ones, zeros, zeros])
+            (y,) = kernels["outputs"]([x, scaling, ones, zeros])
+            return y, *kernels["backward"]([x, dy, scaling, ones, zeros, ones, scaling])
+        y, scaling, _ = kernels["forward"]([x, ones, zeros, zeros])
+        return y, *kernels["backward"]([x, dy, ones, scaling])
+
     for dtype in DTYPES:
-        kernels = {
-            path.stem.split("-")[1]: device.client.compile_and_load(
-                path.read_text(), [device]
-            ).execute
-            for path in directory.glob(f"{dtype}-*.mlir")
-        }
         folded = (1, np.prod(SHAPE[:-1]), SHAPE[-1])
         x, dy = (
             (jax.random.normal(jax.random.key(seed), folded, "float32") + 3 * seed).astype(dtype)
             for seed in (1, 0)
         )
-        ones, zeros = jnp.ones(SHAPE[-1], "float32"), jnp.zeros(SHAPE[-1], "float32")
-
-        def step(k=kernels, x=x, dy=dy, ones=ones, zeros=zeros):
-            y, scaling, encoded = k["forward"]([x, ones, zeros, zeros])
-            dx, of_gamma, _ = k["backward"]([x, dy, ones, scaling])
-            return y, dx, of_gamma, encoded
-
-        wide, up = (np.asarray(v[0, :, :4].astype("float64")) for v in (x, dy))
-        std = np.sqrt(wide.var(0) + 1e-3)
-        unit = (wide - wide.mean(0)) / std
-        expected = {
-            "y": unit,
-            "dx": (up - up.mean(0) - unit * (up * unit).mean(0)) / std,
-            "dgamma": (up * unit).sum(0),
-            "variance": wide.var(0) * len(wide),
-        }
-        for (name, wanted), got in zip(expected.items(), step()):
-            # The squared deviations are the last row of the pseudo-gradients.
-            part = got[0, :, :4] if got.ndim == 3 else got.reshape(-1, SHAPE[-1])[-1, :4]
-            got = np.asarray(part.astype("float64"))
-            error = np.abs(got - wanted).max() / np.abs(wanted).max()
-            print(f"{dtype} {name}: relative error {error:.1e}")
-        copy = jax.jit(jnp.negative)
-        starts = {"ours": step, "copy": lambda f=copy, x=x: f(x)}
+        starts = {"copy": functools.partial(jax.jit(jnp.negative), x)}
+        for name, fuse in VARIANTS.items():
+            kernels = {
+                path.stem.split("-")[2]: device.client.compile_and_load(
+                    path.read_text(), [device]
+                ).execute
+                for path in directory.glob(f"{dtype}-{fuse}-*.mlir")
+            }
+            starts[name] = functools.partial(step, kernels, fuse, x, dy)
+            print(f"{dtype}, {name}: relative errors", _errors(x, dy, fuse, starts[name]()))
         report(dtype, {name: (start, jax.block_until_ready) for name, start in starts.items()})
+
+
+def _errors(x, dy, relu, results):
+    """Compares the first four channels of the output and the gradients with float64."""
+    x, dy, *results = (
+        np.asarray(v[..., :4].astype("float64")).squeeze() for v in (x, dy, *results)
+    )
+    std = np.sqrt(x.var(0) + 1e-3)
+    unit = (x - x.mean(0)) / std
+    kept = unit > 0 if relu else 1
+    dy = dy * kept
+    expected = {
+        "y": unit * kept,
+        "dx": (dy - dy.mean(0) - unit * (dy * unit).mean(0)) / std,
+        "dgamma": (dy * unit).sum(0),
+        "dbeta": dy.sum(0),
+    }
+    return {
+        name: f"{np.abs(got - wanted).max() / np.abs(wanted).max():.1e}"
+        for (name, wanted), got in zip(expected.items(), results)
+    }
 
 
 if __name__ == "__main__":

@@ -21,14 +21,6 @@ def updates_by_call():
         timing.row(shape, *map(timing.ms, times.values()), ratio)
 
 
-def peak_of(work):
-    """Returns the peak of a step's own tensors in MB, which only oneDNN's allocator counts."""
-    tf.config.experimental.reset_memory_stats("CPU:0")
-    work()
-    memory = tf.config.experimental.get_memory_info("CPU:0")
-    return (memory["peak"] - memory["current"]) / 2**20
-
-
 def accumulated(strategy):
     columns = "synchronized ms", "accumulated ms", "ratio", "peak MB", "peak MB, accumulated"
     timing.header("8 micro-batches", *columns)
@@ -46,7 +38,7 @@ def accumulated(strategy):
             step = networks.training_step(where, model, optimizer, rows)
             works[option] = lambda step=step: [step() for _ in range(8)]
         times = timing.interleave(works, budget=4, least=20)
-        peaks = (np.median([peak_of(work) for _ in range(5)]) for work in works.values())
+        peaks = (np.median([timing.peak_of(work) for _ in range(5)]) for work in works.values())
         ratio = timing.spread(times["accumulated"] / times["synchronized"])
         timing.row(
             name, *map(timing.ms, times.values()), ratio, *(f"{p:.2f}" if p else "" for p in peaks)

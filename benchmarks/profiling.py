@@ -9,7 +9,7 @@ from tensorflow.tsl.profiler.protobuf import xplane_pb2
 
 # An op's event is named "node:Type". A collective's time includes its wait for the other replica.
 GROUPS = {
-    "convolutions": r":\w*Conv2D\w*$",
+    "convolutions": r":\w*Conv2[Dd]\w*$",
     "XLA programs": r"::ExecuteAsyncOnStream$",
     "their kernels alone": r"^(wrapped_[\w-]+|[\w-]+_fusion)[.\d]*$",
     "collectives": r":Collective\w+$",

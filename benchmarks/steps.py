@@ -3,29 +3,45 @@
 import functools
 import itertools
 import json
-import os
 import subprocess
 import sys
 
 import keras
+import numpy as np
 import tensorflow as tf
 import tf_keras
 
 import keras_syncbn as ksb
-from benchmarks import networks, profiling, timing
+from benchmarks import classifiers, networks, profiling, timing
 from benchmarks.collectives import Counter
 
 SGD = ksb.wrap_optimizer(keras.optimizers.SGD)
 
 
-def resnet_step(strategy, kind, batch=64, blocks=3, synchronized=False, **accumulation):
-    K = tf_keras if kind == "tf-keras" else keras
-    cls = ksb.BatchNormReplica if kind == "ours" else K.layers.BatchNormalization
-    norm = None if kind == "none" else functools.partial(cls, synchronized=synchronized)
+# Each network, and its batch size over all replicas.
+NETWORKS = {
+    "ResNet-20": (networks.resnet, 64),
+    "inverted residuals": (networks.inverted_residuals, 64),
+    "EfficientNetB0": (networks.efficientnet, 16),
+}
+
+
+def network_step(strategy, kind, network=networks.resnet, batch=64, synchronized=False, **options):
+    """`kind` is "stock", "tf-keras", "ours", "fused" or "none". `options` go to the optimizer."""
+    K, ours = tf_keras if kind == "tf-keras" else keras, kind in ("ours", "fused")
+    norm = functools.partial(K.layers.BatchNormalization, synchronized=synchronized)
     with strategy.scope():
-        model = networks.resnet(K, norm, blocks)
-        optimizer = (SGD if kind == "ours" else K.optimizers.SGD)(0.01, 0.9, **accumulation)
+        model = network(K, None if kind == "none" else norm)
+        if ours:
+            ksb.convert(model, fuse=kind == "fused")
+        optimizer = (SGD if ours else K.optimizers.SGD)(0.01, 0.9, **options)
     return networks.training_step(strategy, model, optimizer, batch)
+
+
+def resnet_step(strategy, kind, blocks=3, **options):
+    return network_step(
+        strategy, kind, functools.partial(networks.resnet, blocks=blocks), **options
+    )
 
 
 def collectives(make, calls=1):
@@ -38,31 +54,68 @@ def collectives(make, calls=1):
     return f"{counter.take(2):g}"
 
 
-def resnet20():
+def whole_steps(names=tuple(NETWORKS), kinds=("stock", "tf-keras", "ours", "fused", "none")):
     strategy = timing.cpu_strategy(2)
+    timing.header("2 replicas", "layer", "ms", "stock / this", "this / none", "peak tensors MB")
+    for name in names:
+        works = {kind: network_step(strategy, kind, *NETWORKS[name]) for kind in kinds}
+        _compare(name, works)
+
+
+def synchronized_steps():
+    strategy = timing.cpu_strategy(2)
+    timing.header("2 replicas", "layer", "ms", "stock / this", "this / none", "peak tensors MB")
     makers = {
-        kind + ", synchronized" * synchronized: functools.partial(
-            resnet_step, strategy, kind, synchronized=synchronized
-        )
-        for synchronized, kinds in ((False, "stock tf-keras ours none"), (True, "stock ours"))
-        for kind in kinds.split()
+        kind: functools.partial(network_step, strategy, kind, synchronized=True)
+        for kind in ("stock", "ours", "fused", "none")
     }
-    times = timing.interleave({name: make() for name, make in makers.items()}, least=60)
-    timing.header("ResNet-20 step, batch 64, 2 replicas", "ms", "stock / this", "collectives")
-    for name, make in makers.items():
-        stock = times["stock, synchronized" if "," in name else "stock"]
+    _compare("ResNet-20, synchronized", {kind: make() for kind, make in makers.items()})
+    print("\nCollectives:", {kind: collectives(make) for kind, make in makers.items()})
+
+
+def _compare(name, works):
+    times = timing.interleave(works, budget=20, least=15)
+    for kind, work in works.items():
+        ratios = (times["stock"] / times[kind], times[kind] / times["none"])
+        peak = np.median([timing.peak_of(work) for _ in range(3)])
         timing.row(
-            name, timing.ms(times[name]), timing.spread(stock / times[name]), collectives(make)
+            name,
+            kind,
+            timing.ms(times[kind]),
+            *map(timing.spread, ratios),
+            f"{peak:.0f}" if peak else "",
         )
 
 
-def profile():
-    """Where the time of a ResNet-20 step goes, summed over both replicas' threads."""
+def compiled_fit():
+    """`wrap_model` with and without `jit_compile=True`."""
+    strategy = timing.cpu_strategy(2)
+    timing.header("`fit` on 2 replicas", "uncompiled ms", "compiled ms", "uncompiled / compiled")
+    for name, network in (
+        ("dense, 3 layers", classifiers.dense),
+        ("ResNet-8", functools.partial(networks.resnet, keras, blocks=1)),
+    ):
+        works = {}
+        for jit in (False, True):
+            with strategy.scope():
+                model = ksb.wrap_model(network(ksb.BatchNormReplica))
+                model.compile("sgd", "mse", jit_compile=jit)
+            batch = tf.random.normal((64, *model.input_shape[1:])), tf.zeros((64, 10))
+            data = tf.data.Dataset.from_tensors(batch).repeat()
+            model.fit(data, steps_per_epoch=1, verbose=0, shuffle=False)
+            batches = iter(strategy.experimental_distribute_dataset(data))
+            works[jit] = functools.partial(model.train_function, batches)
+        times = timing.interleave(works, budget=3)
+        timing.row(name, *map(timing.ms, times.values()), timing.spread(times[False] / times[True]))
+
+
+def profile(names=("ResNet-20", "inverted residuals"), kinds=("stock", "fused", "none")):
+    """Where the time of a step goes, summed over both replicas' threads."""
     strategy = timing.cpu_strategy(2)
     timing.header("ms in ops, both replicas", *profiling.GROUPS)
-    for kind, synchronized in itertools.product(("stock", "ours"), (False, True)):
-        times = profiling.by_group(resnet_step(strategy, kind, synchronized=synchronized))
-        timing.row(kind + ", synchronized" * synchronized, *(f"{t:.0f}" for t in times.values()))
+    for name, kind in itertools.product(names, kinds):
+        times = profiling.by_group(network_step(strategy, kind, *NETWORKS[name]), steps=5)
+        timing.row(f"{name}, {kind}", *(f"{t:.0f}" for t in times.values()))
 
 
 def accumulation():
@@ -124,14 +177,9 @@ def probe(network, kind, replicas=1, **options):
     else:
         step = resnet_step(timing.cpu_strategy(replicas), kind, **options)
     before, first = timing.peak_megabytes(), timing.seconds(step)
-    counted = os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "1"  # no other allocator keeps figures
-    if counted:
-        tf.config.experimental.reset_memory_stats("CPU:0")
     later = timing.interleave({"step": step}, least=3, warm_up=0)["step"]
-    growth, tensors = timing.peak_megabytes() - before, ""
-    if counted:
-        memory = tf.config.experimental.get_memory_info("CPU:0")
-        tensors = f"{(memory['peak'] - memory['current']) / 2**20:.0f}"
+    growth, peak = timing.peak_megabytes() - before, timing.peak_of(step)
+    tensors = f"{peak:.0f}" if peak else ""
     print(json.dumps([f"{first:.1f}", timing.spread(later * 1e3, 0), f"{growth:.0f}", tensors]))
 
 

@@ -1,5 +1,6 @@
 """Interleaved timing, and how results are printed."""
 
+import os
 import resource
 import time
 
@@ -44,6 +45,16 @@ def ms(times):
 
 def peak_megabytes():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def peak_of(work):
+    """Returns the peak of a step's own tensors in MB, or 0 without oneDNN, which counts them."""
+    if os.environ.get("TF_ENABLE_ONEDNN_OPTS") != "1":
+        return 0
+    tf.config.experimental.reset_memory_stats("CPU:0")
+    work()
+    memory = tf.config.experimental.get_memory_info("CPU:0")
+    return (memory["peak"] - memory["current"]) / 2**20
 
 
 def header(*cells):

@@ -5,7 +5,6 @@ The first part splits batches over replicas, and the second into micro-batches.
 
 import argparse
 import importlib.util
-import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 import keras_syncbn as ksb
+from keras_syncbn import _trial
 from keras_syncbn._compat import keras
 
 _BATCH = 96
@@ -24,7 +24,7 @@ _STEPS, _ROWS = 8, 2
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m keras_syncbn.demo", description=__doc__)
-    parser.add_argument("--replicas", type=int, help="default: all GPUs if several, else 2 CPUs")
+    _trial.add_replicas_flag(parser, fewest_gpus=2)
     parser.add_argument(
         "--accumulate", type=int, default=1, metavar="K", help="micro-batches per update (1)"
     )
@@ -32,15 +32,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
         "--epochs", type=int, default=12, help="passes over the data in the first part (12)"
     )
     flags = parser.parse_args(arguments)
-    gpus = len(tf.config.list_physical_devices("GPU"))
-    replicas = (gpus if gpus > 1 else 2) if flags.replicas is None else flags.replicas
+    replicas = flags.replicas
     if min(replicas, flags.accumulate, flags.epochs) < 1 or replicas * flags.accumulate > _BATCH:
         parser.error(f"the flags must be positive, and --replicas times K at most {_BATCH}")
     if not importlib.util.find_spec("sklearn"):
         parser.error("the digits come with scikit-learn: install keras-syncbn[demo]")
 
-    tf.get_logger().setLevel("ERROR")
-    strategy = _strategy(replicas, on_gpus=gpus >= max(replicas, 2))
+    strategy = _trial.make_strategy(replicas, fewest_gpus=2)
     print(f"Digits sorted by label over {replicas} replicas, {flags.accumulate} micro-batch(es)")
     rows = [_train(ours, strategy, flags.accumulate, flags.epochs) for ours in (False, True)]
     print("\nThe first normalization layer against float64 NumPy, at its worst channel:\n")
@@ -60,16 +58,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
     ):
         print(f"{name:44}{_accuracy_when_split(steps, accumulated):15.1%}", flush=True)
     print("\nThe last row has `convert(model, accumulated=True)`.")
-
-
-def _strategy(replicas: int, on_gpus: bool) -> tf.distribute.Strategy:
-    if not on_gpus:
-        (cpu,) = tf.config.list_physical_devices("CPU")
-        devices = [tf.config.LogicalDeviceConfiguration()] * replicas
-        tf.config.set_logical_device_configuration(cpu, devices)
-        tf.config.set_visible_devices([], "GPU")
-    kind = "GPU" if on_gpus else "CPU"
-    return tf.distribute.MirroredStrategy([f"{kind}:{index}" for index in range(replicas)])
 
 
 def _digits() -> tuple[np.ndarray, np.ndarray]:
@@ -129,10 +117,7 @@ def _train(
         shuffle=False,
     )
 
-    norm = model.layers[1]
-    mean_error = np.abs(norm.moving_mean.numpy() - watch.mean) / np.sqrt(watch.variance)
-    variance_error = np.abs(norm.moving_variance.numpy() / watch.variance - 1)
-    return mean_error.max(), variance_error.max(), _accuracy(model), float(np.median(watch.seconds))
+    return *watch.true.errors(model.layers[1]), _accuracy(model), watch.median()
 
 
 def _accuracy(model: keras.Model) -> float:
@@ -160,31 +145,27 @@ def _accuracy_when_split(steps: int, accumulated: bool) -> float:
     return _accuracy(model)
 
 
-class _Watch(keras.callbacks.Callback):
-    """Times each update, and follows the first layer's true moving statistics in NumPy."""
+class _Watch(_trial.UpdateTimer):
+    """Also follows the first layer's true moving statistics, and shows the progress."""
 
     def __init__(self, batches: list[np.ndarray], accumulate: int, unbiased: bool) -> None:
-        super().__init__()
-        self._batches, self._accumulate, self._unbiased = batches, accumulate, unbiased
+        super().__init__(accumulate)
+        self._batches = batches
         self._progress = keras.utils.Progbar(len(batches), interval=2, stateful_metrics=["loss"])
-        self.mean, self.variance = np.zeros(1), np.ones(1)
-        self.seconds: list[float] = []
+        self.true = _trial.TrueStatistics(_MOMENTUM, unbiased)
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        if batch % self._accumulate == 0:
-            images = self._batches[batch // self._accumulate][..., 0].astype(np.float64)
+        if batch % self.steps == 0:
+            images = self._batches[batch // self.steps][..., 0].astype(np.float64)
             patches = np.lib.stride_tricks.sliding_window_view(images, (3, 3), (1, 2))
-            values = patches.reshape(-1, 9) @ self.model.layers[0].get_weights()[0].reshape(9, -1)
-            variance = values.var(0, ddof=int(self._unbiased))
-            self.mean = _MOMENTUM * self.mean + (1 - _MOMENTUM) * values.mean(0)
-            self.variance = _MOMENTUM * self.variance + (1 - _MOMENTUM) * variance
-            self._start = time.perf_counter()
+            kernel = self.model.layers[0].get_weights()[0]
+            self.true.update(patches.reshape(-1, 9) @ kernel.reshape(9, -1))
+        super().on_train_batch_begin(batch, logs)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        if (batch + 1) % self._accumulate == 0:
-            loss = float(logs["loss"])
-            self.seconds.append(time.perf_counter() - self._start)
-            self._progress.update(len(self.seconds), [("loss", loss)])
+        super().on_train_batch_end(batch, logs)
+        if (batch + 1) % self.steps == 0:
+            self._progress.update(len(self.seconds), [("loss", float(logs["loss"]))])
 
 
 if __name__ == "__main__":

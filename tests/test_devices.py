@@ -65,7 +65,9 @@ def test_the_choice_for_an_unknown_batch_is_made_on_the_host(monkeypatch):
     monkeypatch.setattr(tf.test, "is_built_with_gpu_support", lambda: True)
     with tf.Graph().as_default() as graph, tf.device("GPU:0"):
         dispatch.choose(tf.compat.v1.placeholder(tf.float32, (None, 3)), 1)
-    conditions = [op for op in graph.get_operations() if op.outputs[0].dtype == tf.bool]
+    conditions = [
+        op for op in graph.get_operations() if op.outputs and op.outputs[0].dtype == tf.bool
+    ]
     assert {op.device for op in conditions} == {"/device:CPU:0"}
 
 

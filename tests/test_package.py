@@ -47,7 +47,13 @@ def signature(public):
 
 
 def test_public_names_and_signatures():
-    assert {name: signature(getattr(ksb, name)) for name in ksb.__all__} == SIGNATURES
+    assert set(ksb.__all__) == {*SIGNATURES, "Audit", "LayerAudit", "SyncBNWarning"}
+    assert {name: signature(getattr(ksb, name)) for name in SIGNATURES} == SIGNATURES
+
+
+def test_the_version_heads_the_changelog():
+    releases = re.findall(r"^## (\S+)", (h.ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)
+    assert ksb.__version__ == next(name for name in releases if name != "Unreleased")
 
 
 @h.keras_3_only

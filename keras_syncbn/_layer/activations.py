@@ -28,6 +28,10 @@ class Activation:
     def __call__(self, values: tf.Tensor) -> tf.Tensor:
         return self.function(values, *self.arguments)
 
+    def is_plain_relu(self) -> bool:
+        relus = keras.activations.relu, tf.nn.relu
+        return self.function in relus and self.arguments in ((), (0, None, 0))
+
     def gradient(self, values: tf.Tensor, upstream: tf.Tensor) -> tf.Tensor:
         return tf.gradients(self(values), values, upstream)[0]
 

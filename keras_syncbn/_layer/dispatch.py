@@ -8,6 +8,7 @@ on long batches.
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -76,8 +77,8 @@ XLA_CPU = KernelRunner(SumMethod(xla=True, two_sums=summation.in_one_read, sampl
 XLA_GPU = KernelRunner(SumMethod(xla=True), jit=True)
 # XLA needs constant strides, and within its step an unknown size may depend on the data.
 _XLA_UNKNOWN = KernelRunner(SumMethod(xla=True))
-# A branch that is seldom taken is not worth optimizing once for each layer.
-_SELDOM = dataclasses.replace(OPS, inline=False)
+# Grappler optimizes such a function once, and not again in each layer that calls it.
+_OUTLINED = dataclasses.replace(OPS, inline=False)
 
 
 _xla_enabled = True
@@ -145,10 +146,15 @@ def choose(inputs: tf.Tensor, axis: int) -> Runner:
     shape = tf.shape(inputs, tf.int64)
     # The shape is in the host's memory. A condition computed on a GPU would make the host wait.
     with tf.device("CPU:0") if device == "GPU" else contextlib.nullcontext():
-        batch = shape[0]
-        multiple = tf.where(batch > _MANY, tf.constant(1 << 40, tf.int64), _COMMON_BATCHES)
-        recurs = tf.equal(multiple % tf.maximum(batch, 1), 0) & (batch * example >= smallest)
-    return lambda kernel, x, *rest: OPS(_either, x, recurs, fast, kernel, *rest)
+        fewest_rows = tf.constant(math.ceil(smallest / max(example, 1)), tf.int64)
+        recurs = _tracing.run_shared(_is_common_batch, shape, fewest_rows)
+    return lambda kernel, x, *rest: _OUTLINED(_either, x, recurs, fast, kernel, *rest)
+
+
+def _is_common_batch(shape: tf.Tensor, fewest_rows: tf.Tensor) -> tf.Tensor:
+    batch = shape[0]
+    multiple = tf.where(batch > _MANY, tf.constant(1 << 40, tf.int64), _COMMON_BATCHES)
+    return tf.equal(multiple % tf.maximum(batch, 1), 0) & (batch >= fewest_rows)
 
 
 def _either(
@@ -161,5 +167,5 @@ def _either(
         results.append(run(kernel, x, *rest))
         return _tracing.tensors_in(results[-1])
 
-    tensors = tf.cond(recurs, lambda: branch(fast), lambda: branch(_SELDOM))
+    tensors = tf.cond(recurs, lambda: branch(fast), lambda: branch(_OUTLINED))
     return _tracing.filled(results[0], tf.nest.flatten(tensors))

@@ -40,10 +40,14 @@ def activate(inputs: tf.Tensor, activation: Activation) -> tf.Tensor | None:
     output, residual = found
     layout = output.layout
     tail = kernels.Tail(activation, None if residual is None else _folded(layout, residual))
+    z = output.compute(tail)
 
     def backward(dz: tf.Tensor) -> tf.Tensor:
         dz = tf.convert_to_tensor(dz)
         dz.set_shape(inputs.shape)
+        if residual is not None and activation.is_plain_relu():
+            # The result shows the slope, and is less to read than both terms of the sum.
+            return tf.raw_ops.ReluGrad(gradients=dz, features=z)
         upstream = kernels.ThroughTail(_folded(layout, dz), output.affine, tail)
         value = layout.unfold(output.run(kernels.output_gradient, output.x, upstream))
         dy = gradients.with_gradient(value, [inputs, dz], lambda d: second_order(dz, d))
@@ -58,7 +62,7 @@ def activate(inputs: tf.Tensor, activation: Activation) -> tf.Tensor | None:
         dy = activation.gradient(*both)
         return tf.gradients(dy, both, upstream, stop_gradients=both, unconnected_gradients="zero")
 
-    return gradients.with_gradient(output.compute(tail), [inputs], backward)
+    return gradients.with_gradient(z, [inputs], backward)
 
 
 def _find_output(inputs: tf.Tensor) -> tuple[Output, tf.Tensor | None] | None:

@@ -1,0 +1,140 @@
+"""Trains a few steps in each mode on this machine's devices, and compares them with float64.
+
+Run it before a long job. It exits with 1 if a mode gives wrong results or fails to run.
+"""
+
+import argparse
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+import keras_syncbn as ksb
+from keras_syncbn import _trial
+from keras_syncbn._check_reference import EPSILON, LEARNING_RATE, MOMENTUM, Reference
+from keras_syncbn._compat import keras
+
+_TOLERANCE = 1e-4
+_UPDATES = 12
+# Each replica gets this shape in each step, which is large enough for the compiled kernels.
+_SHARD = (16, 16, 16, 32)
+
+
+class Mode(NamedTuple):
+    name: str
+    options: dict[str, Any] | None  # what `convert` gets, or None for the stock layer
+    steps: int = 1
+    jit: bool = False
+
+
+STOCK = Mode("stock layer", None)
+MODES = (
+    Mode("default", {}),
+    Mode("synchronized=True", {"synchronized": True}),
+    Mode("accumulated=True", {"accumulated": True}, steps=2),
+    Mode('updates="call"', {"updates": "call"}),
+    Mode("fuse=True", {"fuse": True}),
+    Mode("jit_compile=True", {}, jit=True),
+)
+
+
+class Result(NamedTuple):
+    statistics_error: float
+    weights_error: float
+    seconds: float  # of one step
+
+    def agrees(self) -> bool:
+        return self.statistics_error <= _TOLERANCE and self.weights_error <= _TOLERANCE
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser("python -m keras_syncbn.check", description=__doc__)
+    _trial.add_replicas_flag(parser, fewest_gpus=1)
+    replicas = parser.parse_args(arguments).replicas
+    if replicas < 1:
+        parser.error("--replicas must be positive")
+    # TensorFloat-32 keeps only three digits of a convolution, which would hide a fault.
+    tf.config.experimental.enable_tensor_float_32_execution(False)
+    return report(_trial.make_strategy(replicas, fewest_gpus=1), MODES)
+
+
+def report(strategy: tf.distribute.Strategy, modes: Sequence[Mode]) -> int:
+    """Prints the table, and returns the exit status."""
+    devices = (name.rpartition("device:")[2] for name in strategy.extended.worker_devices)
+    print(f"keras_syncbn {ksb.__version__}, TensorFlow {tf.__version__}, on {', '.join(devices)}\n")
+    print(f"{'':20}{'statistics':>12}{'weights':>10}{'ms/step':>10}{'stock/this':>12}")
+    stock, failed = train(strategy, STOCK), []
+    _print_row(STOCK, stock, stock, "")
+    for mode in modes:
+        try:
+            result = train(strategy, mode)
+        except Exception:
+            # The other modes may still be of use on this machine.
+            traceback.print_exc()
+            print(f"{mode.name:20}  FAILED with the error above")
+            failed.append(mode.name)
+            continue
+        _print_row(mode, result, stock, "ok" if result.agrees() else "MISMATCH")
+        failed += [] if result.agrees() else [mode.name]
+    print(
+        f"\nThe first two columns are errors against float64. Ours may be {_TOLERANCE:g} at most."
+    )
+    print(f"Do not use here: {', '.join(failed)}." if failed else "All modes agree.")
+    return int(bool(failed))
+
+
+def _print_row(mode: Mode, result: Result, stock: Result, verdict: str) -> None:
+    errors = f"{result.statistics_error:12.1e}{result.weights_error:10.1e}"
+    times = f"{result.seconds * 1e3:10.1f}{stock.seconds / result.seconds:12.2f}"
+    print(f"{mode.name:20}{errors}{times}  {verdict}", flush=True)
+
+
+def train(strategy: tf.distribute.Strategy, mode: Mode) -> Result:
+    replicas = strategy.num_replicas_in_sync
+    with strategy.scope():
+        model = _network(mode)
+    convolution, norm, _ = model.layers
+    groups = 1 if norm.synchronized else replicas
+    reference = Reference(convolution.get_weights()[0], groups, mode.steps)
+
+    # Every shard has a mean of its own, so that a wrong merge shows.
+    random, shards = np.random.default_rng(0), _UPDATES * mode.steps * replicas
+    images = random.standard_normal((shards, *_SHARD), np.float32)
+    images += random.standard_normal((shards, 1, 1, 1, _SHARD[-1]), np.float32)
+    images = images.reshape(-1, *_SHARD[1:])
+    targets, timer = np.sin(images), _trial.UpdateTimer(mode.steps)
+    model.fit(images, targets, replicas * _SHARD[0], verbose=0, shuffle=False, callbacks=[timer])
+
+    for batch in zip(np.split(images, _UPDATES), np.split(targets, _UPDATES)):
+        reference.update(*batch)
+    weights = (convolution.kernel, norm.gamma, norm.beta)
+    errors = [np.abs(w.numpy() - true).max() for w, true in zip(weights, reference.weights)]
+    # NumPy's `max` keeps a NaN, and Python's may drop it.
+    statistics_error = np.max(reference.statistics.errors(norm))
+    return Result(statistics_error, np.max(errors), timer.median() / mode.steps)
+
+
+def _network(mode: Mode) -> keras.Model:
+    keras.utils.set_random_seed(0)
+    layers = keras.layers
+    model = keras.Sequential(
+        [
+            keras.Input(_SHARD[1:]),
+            layers.Conv2D(_SHARD[-1], 1, use_bias=False),
+            layers.BatchNormalization(momentum=MOMENTUM, epsilon=EPSILON),
+            layers.Activation("swish"),
+        ]
+    )
+    if mode.options is not None:
+        ksb.convert(model, **mode.options)
+    SGD = ksb.wrap_optimizer(keras.optimizers.SGD)
+    optimizer = SGD(LEARNING_RATE, gradient_accumulation_steps=mode.steps)
+    ksb.wrap_model(model).compile(optimizer, "mse", jit_compile=mode.jit)
+    return model
+
+
+if __name__ == "__main__":
+    sys.exit(main())
