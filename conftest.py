@@ -9,6 +9,7 @@ os.environ.setdefault("MPLBACKEND", "agg")
 import hypothesis
 import pytest
 import tensorflow as tf
+from tensorflow.python import pywrap_tfe
 from tensorflow.python.data.ops import multi_device_iterator_ops
 
 from keras_syncbn._compat import keras
@@ -20,6 +21,9 @@ tf.config.set_logical_device_configuration(
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 gc.set_threshold(100_000)
+# Setting a seed would drop every eager kernel. Keras draws with stateless ops, which need no reset.
+pywrap_tfe.TFE_ContextClearCaches = lambda _: None
+tf.debugging.disable_traceback_filtering()
 
 
 def _without_autotuning(*arguments, make=multi_device_iterator_ops._create_device_dataset):

@@ -99,6 +99,14 @@ def export(directory):
     from keras_syncbn import _tracing
     from keras_syncbn._layer import dispatch
 
+    def as_stablehlo(kernel, signature):
+        @tf.function(jit_compile=True, autograph=False)
+        def launch(tensors):
+            return _tracing.tensors_in(kernel(*_tracing.filled(signature, tensors)))
+
+        zeros = [tf.zeros(spec.shape, spec.dtype) for spec in _tracing.tensors_in(signature)]
+        return launch.experimental_get_compiler_ir(zeros)("stablehlo")
+
     directory.mkdir(parents=True, exist_ok=True)
     for dtype, fuse in itertools.product(DTYPES, VARIANTS.values()):
         launched = {}
@@ -113,12 +121,7 @@ def export(directory):
                 *[tf.TensorSpec(SHAPE, dtype)] * 2
             )
         for kernel, signature in launched.items():
-
-            @tf.function(jit_compile=True, autograph=False)
-            def launch(*tensors, kernel=kernel, signature=signature):
-                return _tracing.tensors_in(kernel(*_tracing.filled(signature, tensors)))
-
-            text = launch.experimental_get_compiler_ir(*_tracing.tensors_in(signature))("stablehlo")
+            text = as_stablehlo(kernel, signature)
             (directory / f"{dtype}-{fuse}-{kernel.__name__}.mlir").write_text(text)
             print(dtype, "fused" if fuse else "alone", kernel.__name__)
 

@@ -146,8 +146,8 @@ def accumulation():
 
 def resnet50_step(kind, known=True):
     model, optimizer = keras.applications.ResNet50(weights=None), keras.optimizers.SGD(0.01, 0.9)
-    if kind == "ours":
-        model, optimizer = ksb.convert(model), ksb.wrap_optimizer(optimizer)
+    if kind != "stock":
+        model, optimizer = ksb.convert(model, fuse=kind == "fused"), ksb.wrap_optimizer(optimizer)
     return model, networks.training_step(tf.distribute.get_strategy(), model, optimizer, 8, known)
 
 
@@ -194,7 +194,7 @@ _PROBED = ("trace and first step, s", "later steps, ms", "process growth, MB", "
 
 def first_step_and_memory():
     timing.header("ResNet-50, batch 8", *_PROBED)
-    for known, kind in itertools.product((True, True, False), ("stock", "ours")):
+    for known, kind in itertools.product((True, False), ("stock", "ours", "fused")):
         name = kind if known else f"{kind}, unknown batch"
         timing.row(name, *_probed("resnet50", kind, known=known))
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow.python.grappler import tf_optimizer
 
 import keras_syncbn as ksb
 from keras_syncbn._compat import keras
@@ -158,6 +159,15 @@ def assert_close(actual, expected, tolerance=1e-5):
         a, e = (np.asarray(v).astype(np.float64) for v in (a, e))
         bound = tolerance * np.abs(e).max(initial=1)
         np.testing.assert_allclose(a, e, rtol=0, atol=bound, equal_nan=False)
+
+
+def after_grappler(traced, cluster=None):
+    """The graph of a concrete function as TensorFlow would run it."""
+    graph = tf.compat.v1.train.export_meta_graph(
+        graph_def=traced.graph.as_graph_def(), graph=traced.graph
+    )
+    graph.collection_def["train_op"].node_list.value.extend(t.name for t in traced.outputs)
+    return tf_optimizer.OptimizeGraph(tf.compat.v1.ConfigProto(), graph, cluster=cluster)
 
 
 def run_python(*arguments, cwd=ROOT, **environment):

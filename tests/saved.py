@@ -1,7 +1,8 @@
 """A run that is stopped in the middle of an update, and the files that it leaves.
 
-`python -m tests.saved DIRECTORY` writes them. That is how `tests/fixtures` was made, whose files
-are never written again.
+`python -m tests.saved DIRECTORY` writes them for a model with every kind of saved state. That is
+how `tests/fixtures/0.2.0` was made, with the oldest version of each Keras. The files beside it are
+those of `start` in 0.1.1. No fixture is ever written again.
 """
 
 import sys
@@ -22,6 +23,22 @@ def start(replicas, base=keras.optimizers.Adam):
     with h.scope(replicas):
         model = ksb.wrap_model(h.dense_model(synchronized=True))
         model.compile(ksb.wrap_optimizer(base)(0.01, gradient_accumulation_steps=3), "mse")
+    return model
+
+
+def start_with_every_mode(replicas):
+    layers = keras.layers
+    with h.scope(replicas):
+        stack = [keras.Input((3,))]
+        for seed, options in enumerate(
+            ({"accumulated": True}, {"updates": "call"}, {"renorm": True})
+        ):
+            norm = ksb.BatchNormReplica(momentum=0.5, **options)
+            kernel = keras.initializers.GlorotUniform(seed)
+            dense = layers.Dense(2, use_bias=False, kernel_initializer=kernel)
+            stack += [dense, norm, layers.Activation("swish")]
+        model = ksb.wrap_model(ksb.convert(keras.Sequential(stack), fuse=True))
+        model.compile(h.SGD(0.1, momentum=0.5, gradient_accumulation_steps=3), "mse")
     return model
 
 
@@ -61,4 +78,6 @@ def read_files(directory, kind, replicas, start=start):
 if __name__ == "__main__":
     directory = Path(sys.argv[1])
     directory.mkdir(parents=True)
-    np.savez(directory / "final.npz", *train(write(directory), BATCHES[STOP:]).get_weights())
+    model = train(start_with_every_mode(0), BATCHES[:STOP])
+    write_files(model, directory)
+    np.savez(directory / "final.npz", *train(model, BATCHES[STOP:]).get_weights())

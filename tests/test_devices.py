@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from tensorflow.core.protobuf import config_pb2, device_properties_pb2
+from tensorflow.core.protobuf import device_properties_pb2
 from tensorflow.python.distribute import mirrored_run, mirrored_strategy
-from tensorflow.python.grappler import cluster, tf_optimizer
+from tensorflow.python.grappler import cluster
 
 import keras_syncbn as ksb
 from benchmarks.collectives import Counter
@@ -130,15 +130,9 @@ def transposes_on_a_virtual_gpu(model):
             return gradients_of(model, x)
 
     traced = tf.function(step, autograph=False).get_concrete_function(tf.TensorSpec((8, 6, 5, 4)))
-    graph = tf.compat.v1.train.export_meta_graph(
-        graph_def=traced.graph.as_graph_def(), graph=traced.graph
-    )
-    graph.collection_def["train_op"].node_list.value.extend(t.name for t in traced.outputs)
     gpu = device_properties_pb2.NamedDevice(name="/device:GPU:0")
     gpu.properties.type, gpu.properties.environment["architecture"] = "GPU", "8"
-    optimized = tf_optimizer.OptimizeGraph(
-        config_pb2.ConfigProto(), graph, cluster=cluster.Cluster(devices=[gpu])
-    )
+    optimized = h.after_grappler(traced, cluster.Cluster(devices=[gpu]))
     assert {n.attr["data_format"].s for n in optimized.node if n.op == "Conv2D"} == {b"NCHW"}
     return sum(node.op == "Transpose" for node in optimized.node)
 

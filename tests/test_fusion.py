@@ -79,6 +79,21 @@ def test_matches_float64(name, rows, residual, fused):
     assert len(fused) == 1
 
 
+@pytest.mark.parametrize(("batch", "residual"), [(8192, False), (None, False), (None, True)])
+def test_the_unfused_output_and_its_gradient_are_never_computed(batch, residual):
+    model = ksb.convert(block(residual=residual), fuse=True)
+
+    def step(x):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(model(x, training=True) ** 2)
+        return tape.gradient(loss, model.trainable_weights)
+
+    traced = tf.function(step, autograph=False).get_concrete_function(tf.TensorSpec((batch, 3)))
+    kinds = [node.op for node in h.after_grappler(traced).node]
+    # These take the moments, the activation's result, and the gradients.
+    assert kinds.count("PartitionedCall") == 3 and "Relu" not in kinds
+
+
 def network(shape=(5, 3), policy="float32", masked=False):
     """The second layer's output is also read by itself, and the third's is not activated."""
     keras.utils.set_random_seed(0)

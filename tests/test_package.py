@@ -3,6 +3,7 @@
 import doctest
 import inspect
 import re
+import runpy
 import sys
 
 import pytest
@@ -75,10 +76,16 @@ def test_docstring_examples():
 @pytest.mark.slow
 @h.keras_3_only
 @pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.name)
-def test_the_code_in_the_docs_runs(page, tmp_path):
+def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
     blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
-    (tmp_path / "example.py").write_text("\n".join(blocks))
-    assert "SyncBNWarning" not in h.run_python("example.py", cwd=tmp_path)
+    program = tmp_path / "example.py"
+    program.write_text("\n".join(blocks))
+    if "Strategy()" in program.read_text():
+        # Its devices must be its own.
+        assert "SyncBNWarning" not in h.run_python(program, cwd=tmp_path)
+    else:
+        monkeypatch.chdir(tmp_path)
+        runpy.run_path(str(program))
 
 
 @pytest.mark.slow

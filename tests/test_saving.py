@@ -15,7 +15,11 @@ from tests.saved import BATCHES, STOP
 from tests.test_conversion import X, randomized
 from tests.test_optimizers import Handmade
 
-FIXTURES = h.ROOT / "tests" / "fixtures" / ("keras3" if h.KERAS_3 else "keras2")
+FIXTURES, GENERATION = h.ROOT / "tests" / "fixtures", "keras3" if h.KERAS_3 else "keras2"
+RELEASES = {
+    "0.1.1": (FIXTURES / GENERATION, saved.start),
+    "0.2.0": (FIXTURES / "0.2.0" / GENERATION, saved.start_with_every_mode),
+}
 
 
 @functools.cache
@@ -42,9 +46,11 @@ def test_resuming_mid_update_on_any_number_of_replicas(stopped, kind, replicas):
 
 
 @pytest.mark.parametrize("kind", ["keras", "weights", "checkpoint"])
-def test_files_of_the_first_release_open(kind):
-    expected = list(np.load(FIXTURES / "final.npz").values())
-    h.assert_close(resume(FIXTURES, kind, 0).get_weights(), expected)
+@pytest.mark.parametrize("release", RELEASES)
+def test_files_of_every_release_open(release, kind):
+    directory, start = RELEASES[release]
+    model = saved.train(saved.read_files(directory, kind, 0, start), BATCHES[STOP:])
+    h.assert_close(model.get_weights(), list(np.load(directory / "final.npz").values()))
 
 
 @pytest.mark.parametrize(

@@ -38,16 +38,15 @@ def activate(inputs: tf.Tensor, activation: Activation) -> tf.Tensor | None:
     if found is None or tf_internals.have_tangents([inputs]):
         return None
     output, residual = found
-    layout = output.layout
-    tail = kernels.Tail(activation, None if residual is None else _folded(layout, residual))
+    tail = kernels.Tail(activation, None if residual is None else _folded(output.layout, residual))
     z = output.compute(tail)
 
     def backward(dz: tf.Tensor) -> tf.Tensor:
         dz = tf.convert_to_tensor(dz)
-        dz.set_shape(inputs.shape)
         if residual is not None and activation.is_plain_relu():
             # The result shows the slope, and is less to read than both terms of the sum.
             return tf.raw_ops.ReluGrad(gradients=dz, features=z)
+        layout = output.layout.for_gradient(dz)
         upstream = kernels.ThroughTail(_folded(layout, dz), output.affine, tail)
         value = layout.unfold(output.run(kernels.output_gradient, output.x, upstream))
         dy = gradients.with_gradient(value, [inputs, dz], lambda d: second_order(dz, d))

@@ -35,6 +35,7 @@ class Layout:
         channels_first: bool = False,
     ) -> None:
         self._static_shape = inputs.shape
+        self._settings = axis, virtual_batch_size, channels_first
         self._order = [0, axis, *range(1, axis)] if channels_first else None
         if self._order:
             inputs, axis = tf.transpose(inputs, self._order), 1
@@ -54,6 +55,11 @@ class Layout:
                 self._padding = batches * virtual_batch_size - batch
         trailing = self._shape[axis + 1 :]
         self._columns = [_product(trailing)] if trailing else []
+
+    def for_gradient(self, gradient: tf.Tensor) -> "Layout":
+        """Reads the sizes anew, as XLA cannot take them from the forward pass of a loop."""
+        gradient.set_shape(self._static_shape)
+        return Layout(gradient, *self._settings)
 
     def fold(self, inputs: tf.Tensor) -> tf.Tensor:
         if self._order:

@@ -95,8 +95,8 @@ def normalize(
 
     def backward(dy: tf.Tensor) -> list[tf.Tensor | None]:
         dy = tf.convert_to_tensor(dy)
-        dy.set_shape(inputs.shape)
-        *found, sums = backward_pass(source, gamma, layout.fold(dy), gradients.noted_upstream(dy))
+        folded = layout.for_gradient(dy).fold(dy)
+        *found, sums = backward_pass(source, gamma, folded, gradients.noted_upstream(dy))
         return found + [None if sums is None else tf.cast(sums, e.dtype) for e in extra]
 
     y = gradients.with_gradient(y, [source, gamma, beta, *extra], backward)
