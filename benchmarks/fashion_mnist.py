@@ -12,10 +12,9 @@ from pathlib import Path
 import keras
 import numpy as np
 import tensorflow as tf
-from matplotlib import pyplot
 
 import keras_syncbn as ksb
-from benchmarks import timing
+from benchmarks import plots, timing
 
 DIRECTORY = Path("/usr/share/datasets/fashion-mnist")
 REPLICAS, SEEDS = 4, (0, 1, 2)
@@ -89,33 +88,15 @@ class Trainer:
         return 100 * accuracy, error.max(), 1e3 * np.median(times)
 
 
-def plot(results, path):
-    figure, panels = pyplot.subplots(1, 3, figsize=(12, 3.4), layout="constrained")
-    titles = ("test accuracy, %", "error of the first layer's mean, std", "ms per step")
-    for column, (panel, title) in enumerate(zip(panels, titles)):
-        for place, method in enumerate(METHODS):
-            runs = np.array([results[batch, sharding, method] for batch, sharding in SETTINGS])
-            values = runs[..., column]
-            mean = values.mean(1)
-            reach = (mean - values.min(1), values.max(1) - mean)
-            panel.bar(np.arange(4) + (place - 1.5) / 5, mean, 0.2, yerr=reach, label=method)
-        panel.set_xticks(
-            range(4), [f"{sharding}\n{batch} per replica" for batch, sharding in SETTINGS], size=8
-        )
-        panel.set_title(title)
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
-    figure.savefig(path, dpi=100)
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", type=Path, default=DIRECTORY)
     parser.add_argument("--steps", type=int, default=400)
-    parser.add_argument("--plot", type=Path, default="docs/fashion-mnist.png")
+    parser.add_argument("--plot", type=Path, help="draw this run's accuracies into that file")
     flags = parser.parse_args()
     strategy = timing.cpu_strategy(REPLICAS)
     train, test = load(flags.data, "train"), load(flags.data, "t10k")
-    trainers, results = {}, {}
+    trainers, accuracies = {}, {}
     timing.header(
         "per replica", "shards", "layer", "accuracy, %", "error of the mean, std", "ms per step"
     )
@@ -123,10 +104,12 @@ def main():
         if (batch, method) not in trainers:
             trainers[batch, method] = Trainer(strategy, method, batch, flags.steps)
         runs = np.array([trainers[batch, method].run(train, test, sharding, s) for s in SEEDS])
-        results[batch, sharding, method] = runs
+        group = accuracies.setdefault(f"{sharding}\n{batch} rows each", {})
+        group[method] = runs[:, 0].mean(), runs[:, 0].std(ddof=1)
         cells = (f"{v.mean():.{n}f} ± {v.std(ddof=1):.{n}f}" for v, n in zip(runs.T, (1, 3, 1)))
         timing.row(batch, sharding, method, *cells)
-    plot(results, flags.plot)
+    if flags.plot:
+        plots.draw(flags.plot, {"Four replicas": accuracies})
 
 
 if __name__ == "__main__":

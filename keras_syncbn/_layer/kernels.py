@@ -5,7 +5,7 @@ perhaps an activation. On a CPU a launch costs as much as a pass over 200,000 va
 makes two. It makes one more if it fuses, and two more if it communicates.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import tensorflow as tf
 
@@ -52,7 +52,7 @@ class ThroughTail(NamedTuple):
     tail: Tail
 
 
-Upstream = tf.Tensor | ThroughTail
+Upstream: TypeAlias = tf.Tensor | ThroughTail
 
 
 class Kept(NamedTuple):
