@@ -1,6 +1,7 @@
 """Models are freed, and traces are bounded."""
 
 import gc
+import re
 import weakref
 
 import pytest
@@ -59,3 +60,12 @@ def test_only_so_many_plain_traces_are_kept():
         _tracing.run_shared(double, tf.zeros(size))
     gc.collect()
     assert sum(graph() is not None for graph in graphs) == _tracing.MOST_PLAIN
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_the_compiled_forward_pass_writes_no_wide_copy_of_its_input(dtype):
+    layer = h.built_layer((None, 3), dtype=f"mixed_{dtype}")
+    forward = tf.function(lambda x: layer(x, training=True), jit_compile=True)
+    program = forward.experimental_get_compiler_ir(tf.ones((8192, 3), dtype))("optimized_hlo")
+    written = re.findall(r"= (\w+)\[(?:1,)?8192,3\]", program[program.index("ENTRY") :])
+    assert written and "f32" not in written

@@ -95,6 +95,11 @@ def free_gradient_with_graph(result: Any) -> Any:
     return result
 
 
+def optimization_barrier(*tensors: tf.Tensor) -> list[tf.Tensor]:
+    """Returns the tensors, and keeps XLA from moving any work across. This runs only within XLA."""
+    return xla.optimization_barrier(*tensors)
+
+
 def sum_both(first: tf.Tensor, second: tf.Tensor, axis: int) -> list[tf.Tensor]:
     """Takes two sums as one reduction. This runs only within XLA."""
     zeros = [tf.zeros((), first.dtype)] * 2

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from keras_syncbn._compat import tf_internals
 from keras_syncbn._layer import summation
 from keras_syncbn._layer.summation import Pair, length, pooled_axes, total
 from keras_syncbn._statistics.moments import Moments, work_dtype
@@ -63,7 +64,7 @@ def moment_sums(method: SumMethod, x: tf.Tensor, mask: tf.Tensor | None) -> Sums
     """Takes the sums from which the mean and variance of the unmasked values follow."""
     count = _count(x, mask)
 
-    def about(origin: tf.Tensor) -> Sums:
+    def about(x: tf.Tensor, origin: tf.Tensor) -> Sums:
         def terms(x: tf.Tensor, mask: tf.Tensor | None) -> Pair:
             deviations = only(mask, widen(x) - origin)
             return deviations, tf.square(deviations)
@@ -76,13 +77,15 @@ def moment_sums(method: SumMethod, x: tf.Tensor, mask: tf.Tensor | None) -> Sums
 
     size = x.shape.num_elements()
     if not method.samples or (size is not None and size <= _SAMPLED_BEYOND):
-        return about(_mean(method, x, mask, count))
+        return about(x, _mean(method, x, mask, count))
     sample, sample_mask = _sample(x), None if mask is None else _sample(mask)
     guess = _mean(method, sample, sample_mask, _count(sample, sample_mask))
-    return _until_centered(about, guess, count)
+    return _until_centered(about, x, guess, count)
 
 
-def _until_centered(about: Callable[[tf.Tensor], Sums], guess: tf.Tensor, count: tf.Tensor) -> Sums:
+def _until_centered(
+    about: Callable[..., Sums], x: tf.Tensor, guess: tf.Tensor, count: tf.Tensor
+) -> Sums:
     """Takes the sums about a guess of the mean, and again about their mean if the guess was poor.
 
     Any sample misleads on some data. The loop makes that cost time and never precision.
@@ -96,7 +99,8 @@ def _until_centered(about: Callable[[tf.Tensor], Sums], guess: tf.Tensor, count:
         return tf.equal(attempts, 0) | ((attempts < _MOST_ATTEMPTS) & tf.reduce_any(far))
 
     def attempt(attempts: tf.Tensor, origin: tf.Tensor, first: tf.Tensor, _: tf.Tensor) -> tuple:
-        sums = about(origin + first * weight)
+        # XLA would otherwise widen a 16-bit input before the loop, and write out that copy.
+        sums = about(*tf_internals.optimization_barrier(x, origin + first * weight))
         results = sums.origin, sums.first, sums.second
         return attempts + 1, *(tf.ensure_shape(result, guess.shape) for result in results)
 
