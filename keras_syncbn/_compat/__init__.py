@@ -10,7 +10,13 @@ from keras_syncbn._compat import tensors, tf_internals
 from keras_syncbn._compat.call_stack import in_vectorized_map
 from keras_syncbn._compat.hooks import BaseStep, Mixin, Pairs
 from keras_syncbn._compat.selection import KERAS_3, class_reference, keras
-from keras_syncbn._compat.variables import components, owner_of, scope_of, strategy_of
+from keras_syncbn._compat.variables import (
+    components,
+    owner_of,
+    scope_of,
+    strategy_of,
+    with_components,
+)
 
 if TYPE_CHECKING or KERAS_3:
     from keras_syncbn._compat.keras3 import layers, models, optimizers
@@ -33,4 +39,5 @@ __all__ = [
     "strategy_of",
     "tensors",
     "tf_internals",
+    "with_components",
 ]

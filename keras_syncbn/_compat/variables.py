@@ -9,7 +9,7 @@ _OWNER = "syncbn_layer"
 
 
 def mark_statistic(variable: Any, layer: Any) -> None:
-    for part in (variable, *components(variable)):
+    for part in with_components(variable):
         setattr(part, _OWNER, layer)
 
 
@@ -26,6 +26,11 @@ def weights_among(variables: Any) -> list[Any]:
 def components(variable: Any) -> tuple[Any, ...]:
     """Returns a variable's copies on this worker's devices."""
     return variable.values if isinstance(variable, tf.distribute.DistributedValues) else (variable,)
+
+
+def with_components(variable: Any) -> tuple[Any, ...]:
+    """Returns a variable and its copies. `strategy.run` may hand a function any one of them."""
+    return variable, *components(variable)
 
 
 def strategy_of(variable: tf.Variable) -> tf.distribute.Strategy:

@@ -151,7 +151,7 @@ def _updating(layer: Any, forward: Any, pooled: bool) -> tuple[Any, Any]:
         y, scaling, new = forward(update)
     else:
         y, scaling, own = forward(reports.AsMoments())
-        new = update(Moments(*tf.unstack(_collectives.gather(own), axis=1)).merged())
+        new = update(Moments.over_replicas(own))
     for name, value in zip(rule.names, tf.unstack(new)):
         getattr(layer, name).assign(value)
     return y, scaling

@@ -105,7 +105,7 @@ class _Probe:
                 )
             if not (trains and remembers):
                 return call(inputs, *args, **kwargs)
-            so_far = _over_replicas(self._moments[trains])
+            so_far = Moments.over_replicas(self._moments[trains].read_value())
             layer.moving_mean.assign(tf.cast(so_far.mean, layer.moving_mean.dtype))
             layer.moving_variance.assign(tf.cast(so_far.variance(), layer.moving_variance.dtype))
             return call(inputs, **{**given, "training": False})
@@ -125,7 +125,7 @@ class _Probe:
 
     def take(self) -> list[tf.Tensor]:
         """Returns the count, mean and variance of each mode over all replicas, and starts anew."""
-        pooled = [_over_replicas(held) for held in self._moments]
+        pooled = [Moments.over_replicas(held.read_value()) for held in self._moments]
         for held in self._moments:
             held.assign(tf.zeros(held.shape, held.dtype), read_value=False)
         unbiased = getattr(self._layer, "unbiased", False)
@@ -137,10 +137,6 @@ class _Probe:
             if count[0]:
                 return Measurement(self._layer, trains, int(count[0]), mean, variance)
         return None
-
-
-def _over_replicas(held: tf.Variable) -> Moments:
-    return Moments(*tf.unstack(_collectives.gather(tf.convert_to_tensor(held)), axis=1)).merged()
 
 
 def snapshot(variables: list[Any]) -> Callable[[], None]:

@@ -47,8 +47,9 @@ class Accumulator:
         self.layers = JoinedLayers(ownership.owners(variables))
         self.strategy = _compat.strategy_of(_compat.layers.raw(variables[0]))
         raws = [_compat.layers.raw(weight) for weight in self.weights]
-        self._places = {id(part): place for place, raw in enumerate(raws) for part in _parts(raw)}
-        self._known = {id(part) for v in variables for part in _parts(_compat.layers.raw(v))}
+        parts = _compat.with_components
+        self._places = {id(part): place for place, raw in enumerate(raws) for part in parts(raw)}
+        self._known = {id(part) for v in variables for part in parts(_compat.layers.raw(v))}
         self._overwritten = list(map(_compat.optimizers.is_overwritten, self.weights))
         self._sparse: set[int] = set()
 
@@ -174,7 +175,3 @@ class Accumulator:
             self.gradients[place].assign(tf.cast(total, self.gradients[place].dtype))
         self.touched.assign(tf.ones_like(self.touched))
         self.pending.assign(pending)
-
-
-def _parts(raw: tf.Variable) -> tuple[Any, ...]:
-    return raw, *_compat.components(raw)

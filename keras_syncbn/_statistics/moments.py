@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from keras_syncbn import _collectives
+
 
 class Moments(NamedTuple):
     """Three float64 tensors of one shape. Where the count is zero, so is the rest."""
@@ -25,6 +27,11 @@ class Moments(NamedTuple):
         # Unlike `maximum`, which differs between devices, this keeps a NaN.
         squares = tf.where(squares < 0, tf.zeros_like(squares), squares)
         return cls(tf.broadcast_to(count, tf.shape(mean)), mean, squares)
+
+    @classmethod
+    def over_replicas(cls, own: tf.Tensor) -> Moments:
+        """Pools the stacked moments that each replica passes, in one collective."""
+        return cls(*tf.unstack(_collectives.gather(own), axis=1)).merged()
 
     def to_sums(self, origin: tf.Tensor) -> tf.Tensor:
         """Stacks what `from_sums` takes. Sums about one origin merge by adding."""

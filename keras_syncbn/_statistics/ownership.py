@@ -53,8 +53,7 @@ def owners(variables: Iterable[Any]) -> list[Owner]:
 
 def mark_parameter(variable: Any, layer: Owner) -> None:
     """Ties a layer's gamma or beta to the layer, whichever copy of it an optimizer is given."""
-    raw = _compat.layers.raw(variable)
-    for part in (raw, *_compat.components(raw)):
+    for part in _compat.with_components(_compat.layers.raw(variable)):
         part.syncbn_parameter_of = layer
 
 
