@@ -31,6 +31,10 @@ HARMFUL = {
     "centering": lambda g: g - tf.reduce_mean(g, -1, keepdims=True),
     "sign": tf.sign,
 }
+ZEROING = {
+    "float16": lambda g: tf.cast(tf.cast(g, tf.float16), g.dtype),
+    "threshold": lambda g: tf.where(tf.abs(g) > 1e-6, g, 0.0),
+}
 
 
 def editing(change):
@@ -126,22 +130,75 @@ def test_other_changes_are_refused(change, mode, channels):
     h.assert_close(layer.get_weights(), before, 0)
 
 
-def test_under_xla_the_statistics_stay_and_fit_raises():
-    class Signed(keras.Sequential):
+def compiled_model_that_applies(change):
+    class Changing(keras.Sequential):
         def train_step(self, data):
             with tf.GradientTape() as tape:
                 loss = self.compute_loss(*data, self(data[0], training=True))
-            gradients = map(tf.sign, tape.gradient(loss, self.trainable_weights))
+            gradients = map(change, tape.gradient(loss, self.trainable_weights))
             self.optimizer.apply_gradients(zip(gradients, self.trainable_weights))
             return {"loss": loss}
 
-    model, (x,), ended = Signed([keras.Input((3,)), ksb.BatchNormReplica()]), h.pieces([(8, 3)]), []
-    ksb.wrap_model(model).compile("sgd", "mse", jit_compile=True)
+    model = ksb.wrap_model(Changing([keras.Input((3,)), ksb.BatchNormReplica()]))
+    model.compile("sgd", "mse", jit_compile=True)
+    return model
+
+
+def test_under_xla_the_statistics_stay_and_fit_raises():
+    model, (x,), ended = compiled_model_that_applies(tf.sign), h.pieces([(8, 3)]), []
     watch = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: ended.append(True))
     with pytest.raises(ValueError, match="is_statistic"):
         model.fit(x, x, epochs=2, verbose=0, callbacks=[watch])
     assert not ended
     h.assert_statistics(model.layers[0], (0.0, 1.0), 0)
+
+
+def zero_warnings(recwarn, capfd):
+    """The warnings about zeros, whether Python gave them or a graph printed them."""
+    lines = [*(str(each.message) for each in recwarn), *capfd.readouterr().err.splitlines()]
+    return [line for line in lines if "arrived as zeros" in line]
+
+
+@pytest.mark.parametrize(
+    ("change", "mode", "replicas"),
+    [("float16", "eager", 0), ("threshold", "eager", 2), ("float16", "graph", 2)],
+)
+def test_compression_that_leaves_zeros_warns_once(change, mode, replicas, recwarn, capfd):
+    layer, optimizer = h.setup(replicas, (None, 3), name="compressed")
+    edit = editing(lambda gs, _: list(map(ZEROING[change], gs)))
+    train = h.trainer(replicas, layer, optimizer, mode, edit=edit)
+    for _ in range(3):
+        train(h.pieces([(8, 3)] * max(replicas, 1)))
+    (message,) = zero_warnings(recwarn, capfd)
+    assert "'compressed'" in message and "is_statistic" in message
+    h.assert_statistics(layer, (0.0, 1.0), 0)
+
+
+def test_under_xla_fit_warns_of_zeros(recwarn, capfd):
+    model, (x,) = compiled_model_that_applies(ZEROING["threshold"]), h.pieces([(8, 3)])
+    model.fit(x, x, epochs=2, verbose=0)
+    assert len(zero_warnings(recwarn, capfd)) == 1
+
+
+def test_a_plain_step_can_be_compiled_after_it_was_traced():
+    (layer, optimizer), (x,) = h.setup(0, (None, 3)), h.pieces([(8, 3)])
+    traced = h.trainer(0, layer, optimizer).function.get_concrete_function(x)
+    tf.function(lambda x: traced(x), jit_compile=True, autograph=False)(x)  # XLA cannot print.
+    h.assert_statistics(layer, reference.moments([x]))
+
+
+def test_a_branch_that_is_not_taken_is_no_cause_to_warn(recwarn, capfd):
+    layer, (x,) = h.built_layer((None, 3)), h.pieces([(8, 3)])
+
+    def loss(data):
+        x, taken = data
+        return tf.reduce_sum(tf.sin(tf.cond(taken, lambda: layer(x, training=True), lambda: x)))
+
+    train = h.trainer(0, layer, h.SGD(0.0), loss=loss)
+    for taken in (True, False):
+        train([(x, taken)])
+    assert not zero_warnings(recwarn, capfd)
+    h.assert_statistics(layer, reference.moments([x]))
 
 
 @pytest.mark.parametrize(("mode", "traced"), [("eager", False), ("eager", True), ("graph", False)])

@@ -50,6 +50,7 @@ def emit(inputs: tf.Tensor, layer: ownership.Owner, rows: tf.Tensor) -> list[tf.
         for sums in added:
             sums = tf.zeros(extra, carrier.dtype) if sums is None else sums
             carried = tf.concat([carried, sums * payload.GRADIENT_SUMS_UNIT], 0)
+        payload.mark_untouched(carried)
         remainders = rows[payload.CARRIER_ROWS], rows[payload.CARRIER_ROWS + 1]
         return [upstream, *remainders, *(tf.zeros(v.shape, v.dtype) for v in others), carried]
 

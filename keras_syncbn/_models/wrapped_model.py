@@ -80,10 +80,10 @@ class WrappedModelMixin(_compat.models.TrainingHooks):
         return DistributedSteps(self, replica_step)
 
     def _syncbn_end_epoch(self) -> None:
-        """Raises what a step under XLA could not, before any callback saves the model."""
+        """Reports what a step under XLA could not, before any callback saves the model."""
         for updater in _updaters(self):
             if updater.alarm:
-                updater.alarm.raise_if_set()
+                updater.alarm.report()
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         """Takes this model's list of weights, or its stock twin's, which lacks the carriers."""

@@ -9,13 +9,6 @@ from keras_syncbn._statistics import ownership
 from keras_syncbn._statistics.delivery import warn_of_stale
 from keras_syncbn._statistics.ownership import Owner
 
-ALTERED = (
-    "The gradients of a BatchNormReplica's statistics were changed by more than a common factor, "
-    "for example by noise, centralization or their sign. They carry batch moments, which are now "
-    "lost, so the statistics stay as they were. Change only the gradients of variables for which "
-    '`keras_syncbn.is_statistic` is False, or give the layers `updates="call"`.'
-)
-
 
 class Received(NamedTuple):
     """One layer's pseudo-gradients, and the number of backward passes that led up to them."""
@@ -31,9 +24,8 @@ def collect(pairs: _compat.Pairs, optimizer: Any) -> dict[Owner, Received]:
     given = {id(_compat.layers.raw(variable)): gradient for gradient, variable in pairs}
     received, without_gradient = {}, []
     for layer in ownership.owners(variable for _, variable in pairs):
-        # `strategy.run` replaces a variable among its arguments by the replica's copy.
         found = [
-            [given[id(part)] for part in (v, *_compat.components(v)) if id(part) in given][:1]
+            [given[id(part)] for part in _compat.with_components(v) if id(part) in given][:1]
             for v in ownership.statistics_of(layer)
         ]
         gradients = [gradient for match in found for gradient in match if gradient is not None]
@@ -65,30 +57,3 @@ def warn_of_parameters_alone(pairs: _compat.Pairs) -> None:
         ),
         "the optimizer received their `gamma` or `beta` without their statistics",
     )
-
-
-class AlterationAlarm:
-    """Raises the error for altered pseudo-gradients, in whichever way the step allows."""
-
-    def __init__(self, strategy: tf.distribute.Strategy) -> None:
-        with tf.init_scope(), _compat.scope_of(strategy):
-            self._raised = tf.Variable(0.0, trainable=False, name="altered_pseudo_gradients")
-
-    def check(self, intact: tf.Tensor) -> list[tf.Operation]:
-        """Returns the ops that must precede any change of the weights."""
-        intact = tf.reduce_all(intact)
-        if _compat.tf_internals.in_xla():
-            # XLA drops assertions, so the fault is kept for `raise_if_set`.
-            self._raised.assign(tf.where(intact, self._raised, 1.0), read_value=False)
-        elif not tf.executing_eagerly():
-            return [tf.raw_ops.Assert(condition=intact, data=[ALTERED])]
-        elif not intact:
-            raise ValueError(ALTERED)
-        return []
-
-    def raise_if_set(self) -> None:
-        copies = _compat.components(self._raised)
-        if any(copy.numpy() for copy in copies):
-            for copy in copies:
-                copy.assign(0.0)
-            raise ValueError(ALTERED)

@@ -12,6 +12,7 @@ from keras_syncbn import _checks, _collectives, _compat
 from keras_syncbn._compat import BaseStep, Pairs
 from keras_syncbn._optimizer import base_step, loss_scaling, pseudo_gradients
 from keras_syncbn._optimizer.accumulator import Accumulator, MicroBatch
+from keras_syncbn._optimizer.alarm import Alarm
 from keras_syncbn._optimizer.finishing import Finish
 from keras_syncbn._optimizer.joined_layers import JoinedLayers
 from keras_syncbn._optimizer.options import OptimizerOptions
@@ -30,7 +31,7 @@ class Updater:
         self.options = OptimizerOptions()
         self.variables: list[Any] = []
         self.loss_scaling = loss_scaling.LossScaling(optimizer)
-        self.alarm: pseudo_gradients.AlterationAlarm | None = None
+        self.alarm: Alarm | None = None
         self._state: dict[str, Any] = {}
         self._accumulator: Accumulator | None = None
         self._base_step: BaseStep | None = None
@@ -66,7 +67,7 @@ class Updater:
             self._accumulator = Accumulator(self.optimizer, self.variables, self._state)
         if self.variables and not self.alarm:
             strategy = _compat.strategy_of(_compat.layers.raw(self.variables[0]))
-            self.alarm = pseudo_gradients.AlterationAlarm(strategy)
+            self.alarm = Alarm(strategy)
 
     def resume(self, pending: int, held: Pairs) -> None:
         """Takes over the gradients that Keras's own accumulation held."""
@@ -149,7 +150,8 @@ class Updater:
         checks, origin = [], None
         if received and self.alarm:
             decoded = layers.read(received)
-            checks = self.alarm.check(decoded.intact)
+            checks = self.alarm.check_intact(decoded)
+            self.alarm.check_not_zeroed(decoded, received, weights)
             origin = tf.convert_to_tensor(held.origin) if held else layers.moving_means()
             batch = batch._replace(sums=layers.own_sums(decoded.moments, origin))
 

@@ -114,9 +114,13 @@ def warn_of_stale(layers: Iterable[Any], cause: str) -> None:
     for layer in new:
         layer.delivery.warned = True
     if new:
-        _checks.warn(
-            f"The layers {[layer.name for layer in new]} ran in training mode, but {cause}, so "
-            'their moving statistics are not updated. With `updates="call"` a layer updates them '
-            "itself, as the stock layer does. Or set them with `keras_syncbn.recalibrate`, or call "
-            "the layers with `training=False`."
-        )
+        _checks.warn(stale_message(new, cause))
+
+
+def stale_message(layers: Iterable[Any], cause: str) -> str:
+    return (
+        f"The layers {[layer.name for layer in layers]} ran in training mode, but {cause}, so "
+        'their moving statistics are not updated. With `updates="call"` a layer updates them '
+        "itself, as the stock layer does. Or set them with `keras_syncbn.recalibrate`, or call "
+        "the layers with `training=False`."
+    )

@@ -85,6 +85,15 @@ def _leading(value: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
     return value if dtype == tf.float64 else round_to_bits(value, _LEADING_BITS)
 
 
+def mark_untouched(carried: tf.Tensor) -> None:
+    """Marks the carrier's gradient as it leaves the layer. The result of an op has no mark."""
+    carried.syncbn_untouched = True
+
+
+def is_untouched(carried: tf.Tensor) -> bool:
+    return hasattr(carried, "syncbn_untouched")
+
+
 def decode(
     rows: tf.Tensor, channels: Channels, passes: Sequence[int], narrow: Sequence[bool]
 ) -> Decoded:
