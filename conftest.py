@@ -13,6 +13,7 @@ from tensorflow.python import pywrap_tfe
 from tensorflow.python.data.ops import multi_device_iterator_ops
 
 from keras_syncbn._compat import keras
+from keras_syncbn._layer import fusion
 
 tf.config.set_visible_devices([], "GPU")
 tf.config.set_logical_device_configuration(
@@ -38,12 +39,18 @@ multi_device_iterator_ops._create_device_dataset = _without_autotuning
 
 def pytest_addoption(parser):
     parser.addoption("--no-grappler", action="store_true", help="run graphs as they were traced")
+    parser.addoption("--draws", default="0:24", help="the seeds of the random programs, as FROM:TO")
+
+
+def pytest_generate_tests(metafunc):
+    if "draw" in metafunc.fixturenames:
+        metafunc.parametrize("draw", range(*map(int, metafunc.config.option.draws.split(":"))))
 
 
 def pytest_configure(config):
     if config.option.no_grappler:
         tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
-    config.addinivalue_line("filterwarnings", "error::keras_syncbn._checks.SyncBNWarning")
+    config.addinivalue_line("filterwarnings", "error::keras_syncbn._warnings.SyncBNWarning")
 
 
 @pytest.fixture(autouse=True)
@@ -54,3 +61,17 @@ def _seeded_float32():
     gc.freeze()
     yield
     keras.mixed_precision.set_global_policy("float32")
+
+
+@pytest.fixture
+def fused(monkeypatch):
+    """Lists the activations that are fused, as they are traced."""
+    found, activate = [], fusion.activate
+
+    def noting(inputs, activation):
+        result = activate(inputs, activation)
+        found.extend([activation] * (result is not None))
+        return result
+
+    monkeypatch.setattr(fusion, "activate", noting)
+    return found

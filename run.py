@@ -20,6 +20,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("task", choices=COMMANDS)
 parser.add_argument("arguments", nargs=argparse.REMAINDER)
 flags = parser.parse_args()
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 if not PYTHON.parent.exists():
     print("Setting up .venv. TensorFlow is a large download.", flush=True)

@@ -18,6 +18,11 @@ SECTIONS = {
     "update": "steps.statistics_update",
     "startup": "steps.first_step_and_memory",
     "scaling": "steps.scaling",
+    "recompute": "memory.recomputing",
+    "recompute-xla": "memory.under_xla",
+    "largest-batch": "memory.largest_batch",
+    "depth": "memory.depth",
+    "pytorch": "memory.pytorch",
     "gpu": "gpu.through_tensorflow",
 }
 

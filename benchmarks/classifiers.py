@@ -82,3 +82,27 @@ def pretrained_resnet18(norm):
                 x = unit(x, f"{name}.downsample.0", f"{name}.downsample.1", 2)
             x = layers.ReLU()(x + y)
     return _classifier(inputs, x)
+
+
+def plain_convolutions(norm):
+    """Has three convolutions without any skip."""
+    inputs, x = _stem(norm, "relu")
+    for filters in (24, 32):
+        x = layers.ReLU()(_convolved(x, norm, filters, 3, 2))
+    return keras.Model(inputs, layers.Dense(10)(layers.Flatten()(x)))
+
+
+def dense_head(norm):
+    """Has one convolution, and then a dense layer that is normalized too."""
+    inputs, x = _stem(norm, "relu")
+    x = layers.ReLU()(norm()(layers.Dense(48, use_bias=False)(layers.Flatten()(x))))
+    return keras.Model(inputs, layers.Dense(10)(x))
+
+
+def row_sequence(norm):
+    """Reads an image as a sequence of rows, with three one-dimensional convolutions."""
+    inputs = keras.Input((28, 28, 1))
+    x = layers.Reshape((28, 28))(inputs)
+    for stride in (1, 2, 1):
+        x = layers.ReLU()(norm()(layers.Conv1D(24, 3, stride, "same", use_bias=False)(x)))
+    return keras.Model(inputs, layers.Dense(10)(layers.GlobalAveragePooling1D()(x)))

@@ -97,7 +97,7 @@ def export(directory):
     import tensorflow as tf
 
     from keras_syncbn import _tracing
-    from keras_syncbn._layer import dispatch
+    from keras_syncbn._kernels import dispatch
 
     def as_stablehlo(kernel, signature):
         @tf.function(jit_compile=True, autograph=False)

@@ -52,7 +52,7 @@ def efficientnet(K, norm):
     return K.models.clone_model(model, clone_function=replace)
 
 
-def training_step(strategy, model, optimizer, batch, known=True):
+def training_step(strategy, model, optimizer, batch, known=True, jit=False):
     """A function that takes one traced step on a fixed random batch, of `known` size or not."""
     shape = (batch // strategy.num_replicas_in_sync, *model.input_shape[1:])
     random = np.random.default_rng(0)
@@ -69,5 +69,7 @@ def training_step(strategy, model, optimizer, batch, known=True):
         optimizer.apply_gradients(zip(tape.gradient(loss, variables), variables))
 
     signature = None if known else [tf.TensorSpec(model.input_shape)]
-    function = tf.function(lambda x: strategy.run(step, (x,)), signature, autograph=False)
+    function = tf.function(
+        lambda x: strategy.run(step, (x,)), signature, autograph=False, jit_compile=jit
+    )
     return lambda: function(shards)

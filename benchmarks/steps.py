@@ -13,7 +13,7 @@ import tf_keras
 
 import keras_syncbn as ksb
 from benchmarks import classifiers, networks, profiling, timing
-from benchmarks.collectives import Counter
+from tests.helpers.collectives import Counter
 
 SGD = ksb.wrap_optimizer(keras.optimizers.SGD)
 

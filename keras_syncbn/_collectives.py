@@ -2,11 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
 
-from keras_syncbn import _checks
+from keras_syncbn import _arguments
 from keras_syncbn._compat import tf_internals
 
 _UNSUPPORTED = ("TPUStrategy", "ParameterServerStrategy", "CentralStorageStrategy")
@@ -32,14 +31,6 @@ def replica_count() -> int:
 
 def replica_id() -> tf.Tensor:
     return tf.distribute.get_replica_context().replica_id_in_sync_group
-
-
-def local_replica() -> int:
-    """Returns the calling replica's place among those of its worker, as a Python number."""
-    if replica_count() == 1:
-        return 0
-    devices = tf.distribute.get_strategy().extended.worker_devices
-    return int(tf.get_static_value(replica_id())) % len(devices)
 
 
 def resolve_group_size(group_size: int | None) -> int:
@@ -71,7 +62,7 @@ def all_reduce(tensor: tf.Tensor, *, group_size: int | None = None) -> tf.Tensor
         >>> float(all_reduce(tf.constant(3.0)))
         3.0
     """
-    size = resolve_group_size(_checks.optional_count("group_size", group_size))
+    size = resolve_group_size(_arguments.optional_count("group_size", group_size))
     if tf.distribute.in_cross_replica_context():
         raise ValueError(
             "`all_reduce` must be called by each replica, but was called in the strategy's "
@@ -91,6 +82,25 @@ def gather(tensor: tf.Tensor) -> tf.Tensor:
     if replica_count() == 1:
         return tensor[None]
     return _sum_in_rows(tensor, replica_id(), replica_count())
+
+
+class Rows:
+    """Where each replica's rows lie in the whole batch. Making it takes one collective."""
+
+    def __init__(self, own: tf.Tensor) -> None:
+        counts = tf.cast(gather(own), tf.int32)
+        self._start = tf.reduce_sum(counts[: replica_id()])
+        self._after = tf.reduce_sum(counts[replica_id() + 1 :])
+
+    def gather(self, tensor: tf.Tensor) -> tf.Tensor:
+        """Joins all replicas' rows, differentiably. TensorFlow's gradient needs equal numbers."""
+        values = tensor if tensor.dtype.is_floating else tf.cast(tensor, tf.int64)
+        paddings = [[self._start, self._after]] + [[0, 0]] * (tensor.shape.rank - 1)
+        (total,) = sum_all([tf.pad(values, paddings)])
+        return tf.ensure_shape(tf.cast(total, tensor.dtype), [None, *tensor.shape[1:]])
+
+    def own(self, whole: tf.Tensor) -> tf.Tensor:
+        return whole[self._start : tf.shape(whole)[0] - self._after]
 
 
 def sum_all(values: Sequence[tf.Tensor | tf.IndexedSlices | None]) -> list[tf.Tensor]:
@@ -124,7 +134,7 @@ def sum_on_host(value: tf.Tensor) -> tf.Tensor:
     )
 
 
-def _sum_dense(tensors: list[tf.Tensor]) -> list[Any]:
+def _sum_dense(tensors: list[tf.Tensor]) -> list[tf.Tensor]:
     """In a graph the strategy packs the tensors, by its `bytes_per_pack`. Eagerly it packs none."""
     if tf.executing_eagerly() and len(tensors) > 1:
         flat = [tf.reshape(tensor, [-1]) for tensor in tensors]

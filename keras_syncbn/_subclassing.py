@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from keras_syncbn import _compat
-from keras_syncbn._compat import keras
+from keras_syncbn._compat import Config, keras
 
 BASE_KEY = "base_class"
 # A function and its arguments, which return the same subclass in any process.
@@ -56,12 +56,12 @@ def _picklable_metaclass(metaclass: type) -> type:
     return picklable
 
 
-def describe(base: type) -> dict[str, Any]:
+def describe(base: type) -> Config:
     """Returns the config entry that names the base class."""
     return {BASE_KEY: _compat.class_reference(base)}
 
 
-def load_base(config: dict[str, Any]) -> Any:
+def load_base(config: Config) -> Any:
     """Makes an instance of the class that `describe` put in this config."""
     reference = config.pop(BASE_KEY)
     return keras.utils.deserialize_keras_object({**reference, "config": config})

@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_syncbn._compat import tf_internals
+from keras_syncbn._compat import Nest, tf_internals
 
 # A process keeps at most this many plain traces, and forgets the least recently used.
 MOST_PLAIN = 256
@@ -20,7 +20,7 @@ def exact_spec(tensor: tf.Tensor) -> tf.TensorSpec:
     return tf.TensorSpec(tensor.shape, tensor.dtype)
 
 
-def signature_of(arguments: Any, spec: Callable[..., Any] = exact_spec) -> Hashable:
+def signature_of(arguments: Nest, spec: Callable[..., Any] = exact_spec) -> Hashable:
     """Replaces each tensor among the arguments by its spec."""
     return tf.nest.map_structure(lambda part: spec(part) if _is_tensor(part) else part, arguments)
 
@@ -58,7 +58,7 @@ def tensors_in(structure: Any) -> list[Any]:
     return list(filter(_is_tensor, tf.nest.flatten(structure)))
 
 
-def filled(structure: Any, tensors: Iterable[tf.Tensor]) -> Any:
+def filled(structure: Nest, tensors: Iterable[tf.Tensor]) -> Any:
     """Returns the structure with these tensors in place of its own, and with its constants."""
     given = iter(tensors)
     return tf.nest.map_structure(lambda part: next(given) if _is_tensor(part) else part, structure)

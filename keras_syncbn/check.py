@@ -5,17 +5,24 @@ Run it before a long job. It exits with 1 if a mode gives wrong results or fails
 
 import argparse
 import sys
+import time
 import traceback
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 import keras_syncbn as ksb
-from keras_syncbn import _trial
-from keras_syncbn._check_reference import EPSILON, LEARNING_RATE, MOMENTUM, Reference
-from keras_syncbn._compat import keras
+from keras_syncbn._commands import devices
+from keras_syncbn._commands.float64_training import (
+    EPSILON,
+    LEARNING_RATE,
+    MOMENTUM,
+    TANH_LAYERS,
+    Reference,
+)
+from keras_syncbn._compat import KERAS_3, Config, keras
 
 _TOLERANCE = 1e-4
 _UPDATES = 12
@@ -25,9 +32,10 @@ _SHARD = (16, 16, 16, 32)
 
 class Mode(NamedTuple):
     name: str
-    options: dict[str, Any] | None  # what `convert` gets, or None for the stock layer
+    options: Config | None  # what `convert` gets, or None for the stock layer
     steps: int = 1
     jit: bool = False
+    loss: str | keras.losses.Loss = "mse"
 
 
 STOCK = Mode("stock layer", None)
@@ -36,7 +44,9 @@ MODES = (
     Mode("synchronized=True", {"synchronized": True}),
     Mode("accumulated=True", {"accumulated": True}, steps=2),
     Mode('updates="call"', {"updates": "call"}),
-    Mode("fuse=True", {"fuse": True}),
+    Mode("prepare", {"fuse": True, "momentum_warmup": True}),
+    *[Mode("recompute=True", {"fuse": True, "recompute": True})] * KERAS_3,
+    Mode("WholeBatchLoss", {}, loss=ksb.WholeBatchLoss("mse")),
     Mode("jit_compile=True", {}, jit=True),
 )
 
@@ -52,19 +62,19 @@ class Result(NamedTuple):
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("python -m keras_syncbn.check", description=__doc__)
-    _trial.add_replicas_flag(parser, fewest_gpus=1)
+    devices.add_replicas_flag(parser, fewest_gpus=1)
     replicas = parser.parse_args(arguments).replicas
     if replicas < 1:
         parser.error("--replicas must be positive")
     # TensorFloat-32 keeps only three digits of a convolution, which would hide a fault.
     tf.config.experimental.enable_tensor_float_32_execution(False)
-    return report(_trial.make_strategy(replicas, fewest_gpus=1), MODES)
+    return report(devices.make_strategy(replicas, fewest_gpus=1), MODES)
 
 
 def report(strategy: tf.distribute.Strategy, modes: Sequence[Mode]) -> int:
     """Prints the table, and returns the exit status."""
-    devices = (name.rpartition("device:")[2] for name in strategy.extended.worker_devices)
-    print(f"keras_syncbn {ksb.__version__}, TensorFlow {tf.__version__}, on {', '.join(devices)}\n")
+    names = (name.rpartition("device:")[2] for name in strategy.extended.worker_devices)
+    print(f"keras_syncbn {ksb.__version__}, TensorFlow {tf.__version__}, on {', '.join(names)}\n")
     print(f"{'':20}{'statistics':>12}{'weights':>10}{'ms/step':>10}{'stock/this':>12}")
     stock, failed = train(strategy, STOCK), []
     _print_row(STOCK, stock, stock, "")
@@ -96,16 +106,18 @@ def train(strategy: tf.distribute.Strategy, mode: Mode) -> Result:
     replicas = strategy.num_replicas_in_sync
     with strategy.scope():
         model = _network(mode)
-    convolution, norm, _ = model.layers
+    convolution, norm, *_ = model.layers
     groups = 1 if norm.synchronized else replicas
-    reference = Reference(convolution.get_weights()[0], groups, mode.steps)
+    reference = Reference(
+        convolution.get_weights()[0], groups, mode.steps, getattr(norm, "momentum_warmup", False)
+    )
 
     # Every shard has a mean of its own, so that a wrong merge shows.
     random, shards = np.random.default_rng(0), _UPDATES * mode.steps * replicas
     images = random.standard_normal((shards, *_SHARD), np.float32)
     images += random.standard_normal((shards, 1, 1, 1, _SHARD[-1]), np.float32)
     images = images.reshape(-1, *_SHARD[1:])
-    targets, timer = np.sin(images), _trial.UpdateTimer(mode.steps)
+    targets, timer = np.sin(images), _StepTimer()
     model.fit(images, targets, replicas * _SHARD[0], verbose=0, shuffle=False, callbacks=[timer])
 
     for batch in zip(np.split(images, _UPDATES), np.split(targets, _UPDATES)):
@@ -114,7 +126,19 @@ def train(strategy: tf.distribute.Strategy, mode: Mode) -> Result:
     errors = [np.abs(w.numpy() - true).max() for w, true in zip(weights, reference.weights)]
     # NumPy's `max` keeps a NaN, and Python's may drop it.
     statistics_error = np.max(reference.statistics.errors(norm))
-    return Result(statistics_error, np.max(errors), timer.median() / mode.steps)
+    return Result(statistics_error, np.max(errors), float(np.median(timer.seconds)))
+
+
+class _StepTimer(keras.callbacks.Callback):
+    def on_train_begin(self, logs: Config | None = None) -> None:
+        self.seconds: list[float] = []
+
+    def on_train_batch_begin(self, batch: int, logs: Config | None = None) -> None:
+        self._start = time.perf_counter()
+
+    def on_train_batch_end(self, batch: int, logs: Config) -> None:
+        float(logs["loss"])  # This waits for the devices.
+        self.seconds.append(time.perf_counter() - self._start)
 
 
 def _network(mode: Mode) -> keras.Model:
@@ -126,13 +150,14 @@ def _network(mode: Mode) -> keras.Model:
             layers.Conv2D(_SHARD[-1], 1, use_bias=False),
             layers.BatchNormalization(momentum=MOMENTUM, epsilon=EPSILON),
             layers.Activation("swish"),
+            *(layers.Activation("tanh") for _ in range(TANH_LAYERS)),
         ]
     )
     if mode.options is not None:
         ksb.convert(model, **mode.options)
     SGD = ksb.wrap_optimizer(keras.optimizers.SGD)
     optimizer = SGD(LEARNING_RATE, gradient_accumulation_steps=mode.steps)
-    ksb.wrap_model(model).compile(optimizer, "mse", jit_compile=mode.jit)
+    ksb.wrap_model(model).compile(optimizer, mode.loss, jit_compile=mode.jit)
     return model
 
 

@@ -1,63 +1,73 @@
-"""Shows on the digits data what the stock layer loses when a batch is split, and what ours keeps.
-
-The first part splits batches over replicas, and the second into micro-batches.
-"""
+"""Shows on the digits data what the stock layer loses when a batch does not fit, and ours keeps."""
 
 import argparse
 import importlib.util
+import os
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 import keras_syncbn as ksb
-from keras_syncbn import _trial
-from keras_syncbn._compat import keras
+from keras_syncbn._commands import devices
+from keras_syncbn._commands.float64_training import TrueStatistics
+from keras_syncbn._compat import KERAS_3, Model, keras
 
+layers = keras.layers
 _BATCH = 96
-_MOMENTUM = 0.9
 _TRAINING_ROWS = 15 * _BATCH
-# The second part accumulates this many micro-batches of this many rows.
+# The accuracy is shown for this many micro-batches of this many rows.
 _STEPS, _ROWS = 8, 2
+_LOSS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+# Keras 2 cannot accumulate, so the stock layer borrows our optimizer.
+_SGD = ksb.wrap_optimizer(keras.optimizers.SGD)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m keras_syncbn.demo", description=__doc__)
-    _trial.add_replicas_flag(parser, fewest_gpus=2)
+    devices.add_replicas_flag(parser, fewest_gpus=2)
     parser.add_argument(
-        "--accumulate", type=int, default=1, metavar="K", help="micro-batches per update (1)"
+        "--accumulate", type=int, default=1, metavar="K", help="micro-batches in part 4 (1)"
     )
-    parser.add_argument(
-        "--epochs", type=int, default=12, help="passes over the data in the first part (12)"
-    )
+    parser.add_argument("--epochs", type=int, default=2, help="passes over the data in part 4 (2)")
     flags = parser.parse_args(arguments)
     replicas = flags.replicas
     if min(replicas, flags.accumulate, flags.epochs) < 1 or replicas * flags.accumulate > _BATCH:
         parser.error(f"the flags must be positive, and --replicas times K at most {_BATCH}")
     if not importlib.util.find_spec("sklearn"):
         parser.error("the digits come with scikit-learn: install keras-syncbn[demo]")
+    os.environ["TF_CPU_ALLOCATOR_USE_BFC"] = "true"  # This allocator counts a CPU's tensors.
+    with devices.quietly():
+        _show(devices.make_strategy(replicas, fewest_gpus=2), flags.accumulate, flags.epochs)
 
-    strategy = _trial.make_strategy(replicas, fewest_gpus=2)
-    print(f"Digits sorted by label over {replicas} replicas, {flags.accumulate} micro-batch(es)")
-    rows = [_train(ours, strategy, flags.accumulate, flags.epochs) for ours in (False, True)]
-    print("\nThe first normalization layer against float64 NumPy, at its worst channel:\n")
-    print(f"{'':18}{'mean error':>12}{'variance error':>16}{'test accuracy':>15}{'ms/update':>11}")
-    for name, (mean, variance, accuracy, seconds) in zip(("stock", "keras_syncbn"), rows):
-        print(f"{name:18}{mean:12.1e}{variance:16.1e}{accuracy:15.1%}{seconds * 1e3:11.1f}")
-    print("\nThe mean's error is in standard deviations; the variance's is relative.")
-    if flags.accumulate > 1:
-        print("Stock Keras 3 cannot accumulate under a strategy, so stock took each batch whole.")
 
-    print(f"\nA dense network on one device, {_STEPS * _ROWS} rows in each update:\n")
-    print(f"{'':44}{'test accuracy':>15}")
-    for name, steps, accumulated in (
-        (f"one batch of {_STEPS * _ROWS}", 1, False),
-        (f"accumulated, stock: {_STEPS} micro-batches of {_ROWS}", _STEPS, False),
-        ("accumulated, keras_syncbn: the same", _STEPS, True),
+def _show(strategy: tf.distribute.Strategy, accumulate: int, epochs: int) -> None:
+    print(
+        f"1. Only {_ROWS} digits fit at a time, so gradients are accumulated. `advise` says:\n",
+        flush=True,
+    )
+    advice = ksb.advise(
+        _dense(), _digits()[0], batch_size=_STEPS * _ROWS, micro_batch_size=_ROWS, verbose=0
+    )
+    print(advice, "\n\n2. Training that network with the stock layer, and as advised.", flush=True)
+    accuracy = [
+        _accuracy(model, _STEPS) for model in (_dense(), ksb.prepare(_dense(), **advice.options))
+    ]
+    print(f"   If the batch is not split, it reaches {_accuracy(_dense(), 1):.1%}.")
+    option = "recompute" if KERAS_3 else "fuse"
+    print(f"3. Measuring a step of 16 convolutions, with `{option}=True`.", flush=True)
+    memory = [_peak_megabytes(model) for model in (_deep(), ksb.prepare(_deep(), **{option: True}))]
+    replicas = strategy.num_replicas_in_sync
+    print(f"4. Comparing the statistics of {replicas} replicas with float64.\n", flush=True)
+    means, variances = zip(*(_errors(ours, strategy, accumulate, epochs) for ours in (False, True)))
+    print(f"{'':48}{'stock':>9}{'keras_syncbn':>14}")
+    for name, (stock, ours), form in (
+        (f"test accuracy, {_STEPS} micro-batches of {_ROWS} rows", accuracy, ".1%"),
+        ("peak memory of a step, MB", memory, ".0f"),
+        ("error of the moving mean, standard deviations", means, ".1e"),
+        ("error of the moving variance, relative", variances, ".1e"),
     ):
-        print(f"{name:44}{_accuracy_when_split(steps, accumulated):15.1%}", flush=True)
-    print("\nThe last row has `convert(model, accumulated=True)`.")
+        print(f"{name:48}{stock:9{form}}{ours:14{form}}")
 
 
 def _digits() -> tuple[np.ndarray, np.ndarray]:
@@ -65,107 +75,69 @@ def _digits() -> tuple[np.ndarray, np.ndarray]:
 
     digits = load_digits()
     order = np.random.default_rng(0).permutation(len(digits.target))
-    return (digits.images[order, ..., None] / 16).astype("float32"), digits.target[order]
+    return (digits.data[order] / 16).astype("float32"), digits.target[order]
 
 
-def _network(norm: Any) -> keras.Model:
+def _dense(depth: int = 3) -> Model:
     keras.utils.set_random_seed(0)
-    layers = keras.layers
-    stack = [keras.Input((8, 8, 1))]
-    for filters in (16, 32, 64):
-        convolution = layers.Conv2D(filters, 3, use_bias=False)
-        stack += [convolution, norm(momentum=_MOMENTUM), layers.ReLU()]
+    stack = [keras.Input((64,))]
+    for place in range(1, depth + 1):
+        stack += [layers.Dense(64), layers.BatchNormalization(name=f"norm_{place}"), layers.ReLU()]
+    return keras.Sequential([*stack, layers.Dense(10)])
+
+
+def _deep() -> Model:
+    stack = [keras.Input((64,)), layers.Reshape((8, 8, 1))]
+    for _ in range(16):
+        stack += [layers.Conv2D(32, 3, padding="same"), layers.BatchNormalization(), layers.ReLU()]
     return keras.Sequential([*stack, layers.Flatten(), layers.Dense(10)])
 
 
-def _train(
+def _accuracy(model: Model, steps: int) -> float:
+    """Trains on the same rows each time, with each batch split into `steps` parts."""
+    images, labels = _digits()
+    model.compile(_SGD(0.05, gradient_accumulation_steps=steps), _LOSS)
+    rows, used = _STEPS * _ROWS // steps, slice(_TRAINING_ROWS)
+    model.fit(images[used], labels[used], rows, epochs=4, verbose=0, shuffle=False)
+    return float(np.mean(np.argmax(model(images[used.stop :]), -1) == labels[used.stop :]))
+
+
+def _peak_megabytes(model: Model) -> float:
+    device = "GPU:0" if tf.config.get_visible_devices("GPU") else "CPU:0"
+    batch = [part[:512] for part in _digits()]
+    model.compile("sgd", _LOSS)
+    model.train_on_batch(*batch)
+    tf.config.experimental.reset_memory_stats(device)
+    model.train_on_batch(*batch)
+    used = tf.config.experimental.get_memory_info(device)
+    return (used["peak"] - used["current"]) / 2**20
+
+
+def _errors(
     ours: bool, strategy: tf.distribute.Strategy, accumulate: int, epochs: int
-) -> tuple[float, float, float, float]:
-    """Returns the errors of the first mean and variance, the accuracy, and the time per update."""
+) -> tuple[float, float]:
+    """Trains with other labels on each replica, and returns the errors of the statistics."""
     images, labels = _digits()
     replicas = strategy.num_replicas_in_sync
     size = _BATCH - _BATCH % (replicas * accumulate)
+    # Stock Keras 3 cannot accumulate under a strategy, so it takes each batch whole.
+    steps = accumulate if ours else 1
     with strategy.scope():
-        if ours:
-            model = _network(ksb.BatchNormReplica)
-            optimizer = ksb.wrap_optimizer(keras.optimizers.Adam)(
-                3e-3, gradient_accumulation_steps=accumulate
-            )
-        else:
-            model = _network(keras.layers.BatchNormalization)
-            optimizer, accumulate = keras.optimizers.Adam(3e-3), 1
-        model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+        model = ksb.prepare(_dense(1)) if ours else _dense(1)
+        model.compile(_SGD(gradient_accumulation_steps=steps) if ours else "sgd", _LOSS)
+    batches = np.arange(_TRAINING_ROWS // size * size).reshape(-1, size)
+    batches = np.take_along_axis(batches, np.argsort(labels[batches]), 1)
+    order = batches.reshape(len(batches), replicas, steps, -1).swapaxes(1, 2).ravel()
+    true = TrueStatistics(model.layers[1].momentum, unbiased=ours, warms_up=ours)
 
-    random, per_epoch = np.random.default_rng(0), _TRAINING_ROWS // size
-    batches = [
-        rows[np.argsort(labels[rows])]
-        for _ in range(epochs)
-        for rows in random.permutation(_TRAINING_ROWS)[: per_epoch * size].reshape(-1, size)
-    ]
-    # Each replica keeps its own labels in every micro-batch.
-    order = np.concatenate(
-        [b.reshape(replicas, accumulate, -1).swapaxes(0, 1) for b in batches], None
-    )
-    watch = _Watch([images[rows] for rows in batches], accumulate, unbiased=ours)
-    print("\nBatchNormReplica" if ours else "\nThe stock layer")
-    model.fit(
-        images[order],
-        labels[order],
-        size // accumulate,
-        verbose=0,
-        callbacks=[watch],
-        shuffle=False,
-    )
+    def follow(step: int, _: object) -> None:
+        if step % steps == 0:
+            kernel, bias = model.layers[0].get_weights()
+            true.update(images[batches[step // steps]].astype(np.float64) @ kernel + bias)
 
-    return *watch.true.errors(model.layers[1]), _accuracy(model), watch.median()
-
-
-def _accuracy(model: keras.Model) -> float:
-    images, labels = (part[_TRAINING_ROWS:] for part in _digits())
-    return float(np.mean(np.argmax(model(images), -1) == labels))
-
-
-def _accuracy_when_split(steps: int, accumulated: bool) -> float:
-    """Trains from the same weights on the same rows, with each batch split into `steps` parts."""
-    keras.utils.set_random_seed(0)
-    layers = keras.layers
-    # The stock layer moves its statistics with every micro-batch, so it gets the same span.
-    momentum = _MOMENTUM if accumulated else _MOMENTUM ** (1 / steps)
-    stack = [keras.Input((8, 8, 1)), layers.Flatten()]
-    for _ in range(3):
-        stack += [layers.Dense(64), layers.BatchNormalization(momentum=momentum), layers.ReLU()]
-    model = keras.Sequential([*stack, layers.Dense(10)])
-    if accumulated:
-        ksb.convert(model, accumulated=True)
-    # Keras 2 cannot accumulate, so the stock layer borrows our optimizer.
-    optimizer = ksb.wrap_optimizer(keras.optimizers.SGD)(0.05, gradient_accumulation_steps=steps)
-    model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True))
-    images, labels = (part[:_TRAINING_ROWS] for part in _digits())
-    model.fit(images, labels, _STEPS * _ROWS // steps, epochs=3, verbose=0, shuffle=False)
-    return _accuracy(model)
-
-
-class _Watch(_trial.UpdateTimer):
-    """Also follows the first layer's true moving statistics, and shows the progress."""
-
-    def __init__(self, batches: list[np.ndarray], accumulate: int, unbiased: bool) -> None:
-        super().__init__(accumulate)
-        self._batches = batches
-        self._progress = keras.utils.Progbar(len(batches), interval=2, stateful_metrics=["loss"])
-        self.true = _trial.TrueStatistics(_MOMENTUM, unbiased)
-
-    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        if batch % self.steps == 0:
-            images = self._batches[batch // self.steps][..., 0].astype(np.float64)
-            patches = np.lib.stride_tricks.sliding_window_view(images, (3, 3), (1, 2))
-            kernel = self.model.layers[0].get_weights()[0]
-            self.true.update(patches.reshape(-1, 9) @ kernel.reshape(9, -1))
-        super().on_train_batch_begin(batch, logs)
-
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        super().on_train_batch_end(batch, logs)
-        if (batch + 1) % self.steps == 0:
-            self._progress.update(len(self.seconds), [("loss", float(logs["loss"]))])
+    following = keras.callbacks.LambdaCallback(on_train_batch_begin=follow)
+    model.fit(images[order], labels[order], size // steps, epochs, 0, [following], shuffle=False)
+    return true.errors(model.layers[1])
 
 
 if __name__ == "__main__":

@@ -1,7 +1,4 @@
-"""Reads the call stack, for the few facts that Keras and TensorFlow tell in no other way.
-
-Each use says why nothing else works. No moving statistic depends on the answer.
-"""
+"""Reads the call stack, for the few facts that Keras and TensorFlow tell in no other way."""
 
 import inspect
 from collections.abc import Iterator
@@ -18,11 +15,21 @@ def frames() -> Iterator[FrameType]:
         yield frame
 
 
-def calling_instance(kind: type) -> Any:
+def calling_instance(kind: type, method: str | None = None) -> Any:
     """Returns the innermost object of this kind that has a method on the stack, or None."""
-    methods = (frame for frame in frames() if "self" in frame.f_code.co_varnames)
-    selves = (frame.f_locals.get("self") for frame in methods)
-    return next((instance for instance in selves if isinstance(instance, kind)), None)
+    return next((frame.f_locals["self"] for frame in _methods_of(kind, method)), None)
+
+
+def gradient_sources() -> list[object] | None:
+    """Returns what the tape that is calling a gradient function was asked to differentiate by."""
+    asked = (frame.f_locals["sources"] for frame in _methods_of(tf.GradientTape, "gradient"))
+    return next(map(tf.nest.flatten, asked), None)
+
+
+def _methods_of(kind: type, name: str | None) -> Iterator[FrameType]:
+    named = (frame for frame in frames() if name in (None, frame.f_code.co_name))
+    methods = (frame for frame in named if "self" in frame.f_code.co_varnames)
+    return (frame for frame in methods if isinstance(frame.f_locals.get("self"), kind))
 
 
 def in_vectorized_map() -> bool:

@@ -2,12 +2,17 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import tensorflow as tf
 
-# Gradients, each with its variable.
-Pairs = list[tuple[Any, Any]]
+from keras_syncbn._compat.call_stack import calling_instance
+from keras_syncbn._compat.selection import Layer, Model, Nest, Optimizer, Variable
+from keras_syncbn._step import Aggregation
+
+# This is a gradient with its variable.
+Pair = tuple[tf.Tensor | tf.IndexedSlices | None, Variable]
+Pairs = list[Pair]
 # The step of the optimizer class that was wrapped.
 BaseStep = Callable[[Pairs], object]
 
@@ -21,9 +26,11 @@ else:
 class LossScaleListener(Protocol):
     """Hears what a loss scaler does around the optimizer."""
 
-    def meet_scaler(self, scaler: Any, wrapped: bool) -> None: ...
+    def meet_scaler(self, scaler: Optimizer, wrapped: bool) -> None: ...
 
-    def note_offered(self, pairs: Pairs) -> None: ...
+    def note_passed(self, pairs: Pairs) -> None: ...
+
+    def scale(self) -> tf.Tensor | None: ...
 
     def all_finite(self, finite_here: tf.Tensor) -> tf.Tensor: ...
 
@@ -31,19 +38,41 @@ class LossScaleListener(Protocol):
 class Interceptor(Protocol):
     """Does the work of the optimizer hooks. A wrapped optimizer holds one as `_syncbn`."""
 
-    variables: list[Any]
+    variables: list[Variable]
 
     @property
     def loss_scaling(self) -> LossScaleListener: ...
 
-    def build(self, variables: Sequence[Any]) -> None: ...
+    def build(self, variables: Sequence[Variable]) -> None: ...
 
-    def aggregate(self, pairs: Pairs, base_sum: Callable[[Pairs], Pairs]) -> Pairs: ...
-
-    def apply(self, pairs: Pairs, step: BaseStep, skip_sum: bool = False) -> None: ...
+    def apply(self, pairs: Pairs, step: BaseStep, earlier: Aggregation | None = None) -> None: ...
 
     def in_base_step(self) -> bool: ...
 
     def base_view(self) -> contextlib.AbstractContextManager[None]: ...
 
     def in_base_view(self) -> bool: ...
+
+
+class LossHooks(Protocol):
+    """Sees the losses of a compiled model."""
+
+    def output_loss(self, loss: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]: ...
+
+    def total_loss(self, compute: Callable[[], tf.Tensor], outputs: Nest) -> tf.Tensor: ...
+
+    def tracker_weight(self) -> tf.Tensor | None: ...
+
+
+class FitListener(Mixin):
+    """Is the base of a layer that hears of each `fit` of a model that holds it.
+
+    Keras links a model to its layers, but not the other way. It does ask every layer for its
+    metrics when an epoch starts and when it ends, and then the model is on the call stack.
+    """
+
+    on_fit: ClassVar[Callable[[Layer, Model], None]]
+
+    def _note_metrics_read(self) -> None:
+        if tf.executing_eagerly() and (model := calling_instance(Model, "fit")):
+            type(self).on_fit(self, model)

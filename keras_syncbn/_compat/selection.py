@@ -2,7 +2,9 @@
 
 import importlib
 import os
-from typing import Any
+from typing import Any, TypeAlias
+
+import tensorflow as tf
 
 if os.environ.get("TF_USE_LEGACY_KERAS") in ("1", "true", "True"):
     import tf_keras as keras
@@ -10,6 +12,15 @@ else:
     import keras
 
 KERAS_3 = hasattr(keras, "ops")
+
+Initializer: TypeAlias = str | keras.initializers.Initializer
+Layer: TypeAlias = keras.layers.Layer
+Model: TypeAlias = keras.Model
+Optimizer: TypeAlias = keras.optimizers.Optimizer
+Variable: TypeAlias = tf.Variable  # Keras 3's own variables stand for one too.
+# This is a tensor or an array, or lists, tuples and dicts of them.
+Nest: TypeAlias = Any
+Config: TypeAlias = dict[str, Any]
 
 if keras.backend.backend() != "tensorflow":
     raise ValueError(
@@ -23,7 +34,14 @@ def internal(module: str) -> Any:
     return importlib.import_module(f"{keras.__name__}.src.{module}")
 
 
-def class_reference(cls: type) -> dict[str, Any]:
+def class_reference(cls: type) -> Config:
     """Returns the entries by which Keras names a class in a saved config."""
     reference = internal("saving.serialization_lib").serialize_with_public_class(cls)
     return {key: reference[key] for key in ("module", "class_name", "registered_name")}
+
+
+def unsupported(cause: str) -> RuntimeError:
+    return RuntimeError(
+        f"keras_syncbn cannot work safely with this version of Keras, because {cause}. Install a "
+        "newer keras_syncbn, or a Keras that docs/compatibility.md lists."
+    )

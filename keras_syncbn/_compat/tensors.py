@@ -1,18 +1,40 @@
-"""What Keras attaches to tensors."""
-
-from typing import Any
+"""What Keras attaches to tensors, and how it lays out a batch."""
 
 import tensorflow as tf
 
+from keras_syncbn._compat.selection import Nest
 
-def mask_of(tensor: Any) -> tf.Tensor | None:
+
+def mask_of(tensor: object) -> tf.Tensor | None:
     return getattr(tensor, "_keras_mask", None)
 
 
-def marks_of(tensor: Any) -> dict[str, tf.Tensor]:
+def marks_of(tensor: object) -> dict[str, tf.Tensor]:
     """Returns the mask and the logits that a loss may read from a model's output, by name."""
     marks = {
         "_keras_mask": mask_of(tensor),
         "_keras_logits": getattr(tensor, "_keras_logits", None),
     }
     return {name: mark for name, mark in marks.items() if mark is not None}
+
+
+def set_mask(tensor: tf.Tensor, mask: tf.Tensor | None) -> None:
+    tensor._keras_mask = mask
+
+
+def set_marks(tensor: tf.Tensor, marks: dict[str, tf.Tensor]) -> None:
+    for name, mark in marks.items():
+        setattr(tensor, name, mark)
+
+
+def count_rows(structure: Nest, default: tf.Tensor | float) -> tf.Tensor:
+    """Returns the length of the first tensor in the structure that has one, in float32."""
+    for tensor in filter(tf.is_tensor, tf.nest.flatten(structure)):
+        if tensor.shape.rank != 0:
+            return tf.cast(tf.shape(tensor)[0], tf.float32)
+    return tf.convert_to_tensor(default)
+
+
+def rows_of_batch(data: Nest) -> tf.Tensor:
+    """A loss averages over the rows of the targets. Those of an input may be edges or points."""
+    return count_rows((data[1:2] if isinstance(data, tuple) else (), data), default=1.0)

@@ -1,5 +1,6 @@
 """What this package needs from TensorFlow beyond its public API."""
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable
@@ -8,8 +9,9 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python.autograph.core import ag_ctx
-from tensorflow.python.eager import forwardprop_util
-from tensorflow.python.framework import kernels, ops
+from tensorflow.python.distribute import distribute_lib
+from tensorflow.python.eager import forwardprop_util, record
+from tensorflow.python.framework import config, kernels, ops
 from tensorflow.python.saved_model import save_context
 
 # TensorFlow does not copy a function with these attributes into its callers.
@@ -62,13 +64,28 @@ def have_tangents(tensors: list[tf.Tensor]) -> bool:
     return bool(forwardprop_util.pack_tangents(tensors).tangents)
 
 
-def record_plain_sum(total: tf.Tensor) -> None:
-    """Tells the tapes that the addition behind `total` does not broadcast.
+def tape_is_recording() -> bool:
+    return record.could_possibly_record()
 
-    Its usual gradient reads the shapes of both terms, which makes TensorFlow compute them.
-    """
-    attributes = "N", 2, "T", total.dtype.as_datatype_enum
-    tf.__internal__.record_gradient("AddN", list(total.op.inputs), attributes, [total])
+
+def without_tapes() -> contextlib.AbstractContextManager[None]:
+    return record.stop_recording()
+
+
+def replace_gradient(result: tf.Tensor, backward: Callable[..., object]) -> None:
+    """Tells the tapes another gradient for the op behind `result`, which has been recorded."""
+    record.record_operation_backprop_only(
+        result.op.type, [result], list(result.op.inputs), backward
+    )
+
+
+def ops_are_deterministic() -> bool:
+    return config.is_op_determinism_enabled()
+
+
+def as_on_one_device() -> contextlib.AbstractContextManager[None]:
+    """Within this, a replica's code sees no strategy."""
+    return distribute_lib._get_default_replica_context()
 
 
 def can_merge_replicas() -> bool:

@@ -1,14 +1,18 @@
 """Variables under a strategy, and the mark that ties a statistic to its layer."""
 
 import contextlib
+import functools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import tensorflow as tf
 
+from keras_syncbn._compat.selection import Layer, Variable
+
 _OWNER = "syncbn_layer"
 
 
-def mark_statistic(variable: Any, layer: Any) -> None:
+def mark_statistic(variable: Variable, layer: Layer) -> None:
     for part in with_components(variable):
         setattr(part, _OWNER, layer)
 
@@ -18,17 +22,17 @@ def owner_of(variable: object) -> Any:
     return getattr(variable, _OWNER, None)
 
 
-def weights_among(variables: Any) -> list[Any]:
+def weights_among(variables: Iterable[Variable]) -> list[Any]:
     """Returns the variables that are not statistics."""
     return [variable for variable in variables if owner_of(variable) is None]
 
 
-def components(variable: Any) -> tuple[Any, ...]:
+def components(variable: Variable) -> tuple[Any, ...]:
     """Returns a variable's copies on this worker's devices."""
     return variable.values if isinstance(variable, tf.distribute.DistributedValues) else (variable,)
 
 
-def with_components(variable: Any) -> tuple[Any, ...]:
+def with_components(variable: Variable) -> tuple[Any, ...]:
     """Returns a variable and its copies. `strategy.run` may hand a function any one of them."""
     return variable, *components(variable)
 
@@ -43,3 +47,21 @@ def scope_of(strategy: tf.distribute.Strategy) -> contextlib.AbstractContextMana
     if strategy is tf.distribute.get_strategy():
         return contextlib.nullcontext()
     return strategy.scope()
+
+
+def share_storage(new: tf.Variable, old: tf.Variable) -> None:
+    """Makes a new variable hold its value where an old one does, so that older traces see it."""
+    for copy, original in zip(components(new), components(old)):
+        copy._handle = original.handle
+
+
+def before_assign(variable: Variable, hook: Callable[[], None]) -> None:
+    """Makes one of this package's own variables call the hook whenever it is assigned."""
+    vars(variable)["assign"] = functools.partial(_assign, hook, variable.assign)
+
+
+def _assign(
+    hook: Callable[[], None], assign: Callable[..., object], *args: Any, **kwargs: Any
+) -> object:
+    hook()
+    return assign(*args, **kwargs)

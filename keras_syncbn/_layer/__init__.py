@@ -1,1 +1,1 @@
-"""`BatchNormReplica` and its kernels."""
+"""`BatchNormReplica`, and one training call of it."""

@@ -2,11 +2,10 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 
-from keras_syncbn._compat import keras
+from keras_syncbn._compat import Layer, keras
 
 LAYERS = (keras.layers.Activation, keras.layers.ReLU, keras.layers.LeakyReLU)
 # Each of these maps one value to one value, and has no state.
@@ -36,7 +35,7 @@ class Activation:
         return tf.gradients(self(values), values, upstream)[0]
 
 
-def activation_of(layer: Any) -> Activation | None:
+def activation_of(layer: Layer) -> Activation | None:
     """Returns what one of the `LAYERS` computes, or None if that cannot be fused."""
     if isinstance(layer, keras.layers.Activation):
         return Activation(layer.activation) if layer.activation in _FUNCTIONS else None

@@ -10,17 +10,18 @@ import dataclasses
 import tensorflow as tf
 
 from keras_syncbn._compat import tf_internals
-from keras_syncbn._layer import gradients, kernels
+from keras_syncbn._kernels import kernels
+from keras_syncbn._kernels.dispatch import KernelRunner
+from keras_syncbn._kernels.layout import Layout
+from keras_syncbn._layer import gradients
 from keras_syncbn._layer.activations import Activation
-from keras_syncbn._layer.dispatch import Runner
-from keras_syncbn._layer.layout import Layout
 
 
 @dataclasses.dataclass(frozen=True)
 class Output:
     """The note on a call's output, which says how to compute it."""
 
-    run: Runner
+    run: KernelRunner
     layout: Layout
     x: tf.Tensor
     affine: kernels.Affine
@@ -38,8 +39,10 @@ def activate(inputs: tf.Tensor, activation: Activation) -> tf.Tensor | None:
     if found is None or tf_internals.have_tangents([inputs]):
         return None
     output, residual = found
+    if residual is not None and inputs.shape[0] is None:
+        output, residual = _with_equal_rows(inputs, output, residual)
     tail = kernels.Tail(activation, None if residual is None else _folded(output.layout, residual))
-    z = output.compute(tail)
+    z = output.layout.carry_on(output.compute(tail), output.affine.beta)
 
     def backward(dz: tf.Tensor) -> tf.Tensor:
         dz = tf.convert_to_tensor(dz)
@@ -49,19 +52,48 @@ def activate(inputs: tf.Tensor, activation: Activation) -> tf.Tensor | None:
         layout = output.layout.for_gradient(dz)
         upstream = kernels.ThroughTail(_folded(layout, dz), output.affine, tail)
         value = layout.unfold(output.run(kernels.output_gradient, output.x, upstream))
-        dy = gradients.with_gradient(value, [inputs, dz], lambda d: second_order(dz, d))
+        both = [gradients.in_this_graph(inputs), dz]
+        dy = gradients.with_gradient(value, both, lambda d: _second_order(activation, both, d))
         # A residual needs this gradient written out, and then reading it is the cheaper way.
         if residual is None:
             gradients.note_upstream(dy, upstream)
         return dy
 
-    def second_order(dz: tf.Tensor, upstream: tf.Tensor) -> list[tf.Tensor]:
-        # Copies, so that no gradient is followed from `dz` back to `inputs`.
-        both = [tf.identity(inputs), tf.identity(dz)]
-        dy = activation.gradient(*both)
-        return tf.gradients(dy, both, upstream, stop_gradients=both, unconnected_gradients="zero")
-
     return gradients.with_gradient(z, [inputs], backward)
+
+
+def _second_order(
+    activation: Activation, both: list[tf.Tensor], upstream: tf.Tensor
+) -> list[tf.Tensor]:
+    """`both` are the activation's input and the gradient of its result."""
+    both = gradients.in_this_graph(both)
+    dy = activation.gradient(*both)
+    return tf.gradients(dy, both, upstream, stop_gradients=both, unconnected_gradients="zero")
+
+
+def _with_equal_rows(
+    total: tf.Tensor, output: Output, residual: tf.Tensor
+) -> tuple[Output, tf.Tensor]:
+    """Repeats a term of the addition that turns out to have one row. Otherwise nothing is copied.
+
+    The addition's usual gradient would read the shape of the unfused output, and so compute it.
+    """
+    own = output.layout.unfold(output.x)
+    rows = [tf.shape(residual if term is residual else own)[0] for term in total.op.inputs]
+    shape = [tf.where(tf.equal(rows[0], 1), rows[1], rows[0]), *total.shape[1:]]
+
+    def backward(dy: tf.Tensor) -> list[tf.Tensor]:
+        dy = tf.convert_to_tensor(dy)
+        # The first axis is summed if the term was repeated, and else none is.
+        axes = (tf.range(tf.sign(tf.abs(shape[0] - count))) for count in rows)
+        return [
+            tf.ensure_shape(tf.reduce_sum(dy, each, keepdims=True), total.shape) for each in axes
+        ]
+
+    tf_internals.replace_gradient(total, backward)
+    own, residual = (tf.broadcast_to(tf.stop_gradient(term), shape) for term in (own, residual))
+    layout = output.layout.for_gradient(own)
+    return dataclasses.replace(output, layout=layout, x=layout.fold(own)), residual
 
 
 def _find_output(inputs: tf.Tensor) -> tuple[Output, tf.Tensor | None] | None:
@@ -73,13 +105,14 @@ def _find_output(inputs: tf.Tensor) -> tuple[Output, tf.Tensor | None] | None:
     if inputs.op.type not in ("AddV2", "AddN") or len(inputs.op.inputs) != 2:
         return None
     first, second = inputs.op.inputs
-    # An addition might broadcast along any axis whose size is unknown, though hardly the batch's.
+    # An addition might broadcast along any axis whose size is unknown.
     shape = first.shape
     if shape.rank is None or shape != second.shape or not shape[1:].is_fully_defined():
         return None
     for own, other in ((first, second), (second, first)):
         if output := getattr(own, "syncbn_output", None):
-            tf_internals.record_plain_sum(inputs)
+            if inputs.shape[0] is not None:
+                tf_internals.replace_gradient(inputs, lambda dy: [dy, dy])
             return output, other
     return None
 

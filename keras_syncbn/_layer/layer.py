@@ -1,6 +1,5 @@
 """The Keras layer."""
 
-import dataclasses
 import numbers
 from collections.abc import MutableMapping, Sequence
 from typing import Any
@@ -9,17 +8,18 @@ import numpy as np
 import tensorflow as tf
 
 from keras_syncbn import _collectives, _compat
-from keras_syncbn._compat import keras
-from keras_syncbn._layer import layout, weights
+from keras_syncbn._compat import Config, Initializer, Variable, keras
+from keras_syncbn._kernels import layout
+from keras_syncbn._layer import destinations, weights
 from keras_syncbn._layer.options import LayerOptions
-from keras_syncbn._layer.training import check_traceable, normalize
+from keras_syncbn._layer.training import TrainingCall, check_traceable
 from keras_syncbn._statistics import ownership
 from keras_syncbn._statistics.delivery import Delivery
 from keras_syncbn._statistics.moments import work_dtype
 
 
 @keras.utils.register_keras_serializable(package="keras_syncbn")
-class BatchNormReplica(keras.layers.BatchNormalization):
+class BatchNormReplica(_compat.layers.FitListener, keras.layers.BatchNormalization):
     """Batch normalization whose moving statistics are those of the whole batch.
 
     By default the layer never assigns its statistics. It hands its moments to the optimizer as
@@ -50,6 +50,8 @@ class BatchNormReplica(keras.layers.BatchNormalization):
             `gradient_accumulation_steps` micro-batches.
         fuse: In a traced training step, run the following activation inside this layer's kernels.
             Set it through `convert`, which also readies the model's activation layers.
+        momentum_warmup: The update after t finished ones uses min(momentum, t / (t + 9)), so that
+            the statistics do not lag early in a run.
 
     Example:
         >>> from keras_syncbn import wrap_optimizer
@@ -63,7 +65,9 @@ class BatchNormReplica(keras.layers.BatchNormalization):
     """
 
     updates = "optimizer"  # This hides a deprecated property of Keras 2.
-    held_memory: weights.HeldMemory | None = None
+    held_memory: ownership.HeldMemory | None = None
+    # A layer of a wrapped model passes this on to its clones, as Keras clones only the layers.
+    _wraps_model = False
 
     def __init__(
         self,
@@ -72,14 +76,14 @@ class BatchNormReplica(keras.layers.BatchNormalization):
         epsilon: float = 1e-3,
         center: bool = True,
         scale: bool = True,
-        beta_initializer: Any = "zeros",
-        gamma_initializer: Any = "ones",
-        moving_mean_initializer: Any = "zeros",
-        moving_variance_initializer: Any = "ones",
-        beta_regularizer: Any = None,
-        gamma_regularizer: Any = None,
-        beta_constraint: Any = None,
-        gamma_constraint: Any = None,
+        beta_initializer: Initializer = "zeros",
+        gamma_initializer: Initializer = "ones",
+        moving_mean_initializer: Initializer = "zeros",
+        moving_variance_initializer: Initializer = "ones",
+        beta_regularizer: keras.regularizers.Regularizer | str | None = None,
+        gamma_regularizer: keras.regularizers.Regularizer | str | None = None,
+        beta_constraint: keras.constraints.Constraint | str | None = None,
+        gamma_constraint: keras.constraints.Constraint | str | None = None,
         renorm: bool = False,
         renorm_clipping: dict[str, float] | None = None,
         renorm_momentum: float = 0.99,
@@ -92,6 +96,7 @@ class BatchNormReplica(keras.layers.BatchNormalization):
         updates: str = "optimizer",
         accumulated: bool = False,
         fuse: bool = False,
+        momentum_warmup: bool = False,
         **kwargs: Any,
     ) -> None:
         options = LayerOptions(
@@ -105,10 +110,12 @@ class BatchNormReplica(keras.layers.BatchNormalization):
             updates=updates,
             accumulated=accumulated,
             fuse=fuse,
+            momentum_warmup=momentum_warmup,
             renorm=renorm,
             renorm_clipping=renorm_clipping,
             renorm_momentum=renorm_momentum,
         )
+        wraps_model = kwargs.pop("wraps_model", False)
         refuse_adjustment(kwargs.get("adjustment"))
         super().__init__(
             axis=single_axis(axis),
@@ -125,6 +132,7 @@ class BatchNormReplica(keras.layers.BatchNormalization):
             **kwargs,
         )
         options.apply_to(self)
+        self._wraps_model = wraps_model
 
     @property
     def delivery(self) -> Delivery:
@@ -153,17 +161,21 @@ class BatchNormReplica(keras.layers.BatchNormalization):
         self.built = True
 
     @tf.autograph.experimental.do_not_convert
-    def call(self, inputs: tf.Tensor, training: Any = None, mask: Any = None) -> tf.Tensor:
-        inputs = tf.convert_to_tensor(inputs)
+    def call(
+        self, inputs: tf.Tensor, training: bool | None = None, mask: tf.Tensor | None = None
+    ) -> tf.Tensor:
+        carried, inputs = _compat.tensors.mask_of(inputs), tf.convert_to_tensor(inputs)
         if not inputs.dtype.is_floating:
             inputs = tf.cast(inputs, self.compute_dtype)
         axis = self.axis % inputs.shape.rank
         # The input spec lets an unknown channel size through once the layer is built.
         inputs.set_shape(self._channel_shape(inputs, axis, None))
+        training = _compat.layers.in_training(self, training)
         if mask is not None:
             mask = tf.convert_to_tensor(mask)
+            if tf.is_tensor(training) or training:
+                layout.check_not_keras_mask(mask, carried, inputs, axis)
             layout.check_mask(mask, inputs, axis)
-        training = _compat.layers.in_training(self, training)
         if tf.is_tensor(training):
             outputs = tf.cond(
                 tf.cast(training, tf.bool),
@@ -176,31 +188,29 @@ class BatchNormReplica(keras.layers.BatchNormalization):
 
     def _train(self, inputs: tf.Tensor, mask: tf.Tensor | None, axis: int) -> tf.Tensor:
         check_traceable(self)
-        if self.updates == "optimizer":
-            self.delivery.note_training_call(self)
-            for parameter in (self.gamma, self.beta):
-                if parameter is not None:
-                    ownership.mark_parameter(parameter, self)
         channels, dtype = inputs.shape[axis], self.moving_mean.dtype
         gamma, beta = (
-            None if weight is None else tf.convert_to_tensor(_compat.layers.raw(weight))
+            None if weight is None else _compat.layers.value_of(weight)
             for weight in (self.gamma, self.beta)
         )
         if gamma is None:
             gamma = tf.ones(channels, dtype if beta is None else beta.dtype)
         if beta is None:
             beta = tf.zeros_like(gamma)
-        return normalize(self, inputs, mask, axis, gamma, beta)
+        return TrainingCall(self, inputs, mask, axis).normalize(gamma, beta, self._destination())
+
+    def _destination(self) -> destinations.Destination:
+        return destinations.usual(self)
 
     def _infer(self, inputs: tf.Tensor, axis: int) -> tf.Tensor:
         """Uses plain ops, like the stock layer, so that exporters and converters can fold them."""
         self.delivery.last_call_trained = False
         dtype = work_dtype(inputs.dtype)
 
-        def read(weight: Any) -> tf.Tensor | None:
+        def read(weight: Variable | None) -> tf.Tensor | None:
             if weight is None:
                 return None
-            value = tf.cast(tf.convert_to_tensor(_compat.layers.raw(weight)), dtype)
+            value = tf.cast(_compat.layers.value_of(weight), dtype)
             if ownership.is_statistic(weight):
                 value = tf.stop_gradient(value)
             if axis == inputs.shape.rank - 1:
@@ -236,12 +246,20 @@ class BatchNormReplica(keras.layers.BatchNormalization):
             )
         for index, weight in enumerate(expected):
             weight.assign(np.asarray(store[str(index)]))
+        # A memory that came with the file's optimizer fits these weights, and no other does.
+        if self.held_memory and not _compat.optimizers.was_just_loaded(self.held_memory.variable):
+            self.held_memory.clear()
 
-    def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), **dataclasses.asdict(LayerOptions.of(self))}
+    def get_config(self) -> Config:
+        options = LayerOptions.of(self).to_config()
+        return {
+            **super().get_config(),
+            **options,
+            **({"wraps_model": True} if self._wraps_model else {}),
+        }
 
 
-def single_axis(axis: Any) -> int:
+def single_axis(axis: object) -> int:
     """Returns the axis as an integer. Keras 2 spells it as a list of one."""
     if isinstance(axis, Sequence) and len(axis) == 1:
         axis = axis[0]

@@ -6,7 +6,11 @@ import dataclasses
 import sys
 from collections.abc import Mapping
 
-from keras_syncbn import _checks
+import tensorflow as tf
+
+from keras_syncbn import _arguments, _compat
+from keras_syncbn._compat import Config, Variable
+from keras_syncbn._statistics.rules import as_momenta
 
 _CLIPPING_KEYS = ("rmin", "rmax", "dmax")
 
@@ -15,7 +19,7 @@ _CLIPPING_KEYS = ("rmin", "rmax", "dmax")
 class LayerOptions:
     """The settings are checked on creation, singly and together."""
 
-    momentum: float = 0.99
+    momentum: float | Variable = 0.99
     epsilon: float = 1e-3
     synchronized: bool = False
     group_size: int | None = None
@@ -25,33 +29,44 @@ class LayerOptions:
     updates: str = "optimizer"
     accumulated: bool = False
     fuse: bool = False
+    momentum_warmup: bool = False
     renorm: bool = False
     renorm_clipping: Mapping[str, float] | None = None
     renorm_momentum: float = 0.99
 
     def __post_init__(self) -> None:
-        self.momentum = _checks.number("momentum", self.momentum, 1)
-        self.epsilon = _checks.number("epsilon", self.epsilon, sys.float_info.max)
-        self.synchronized = _checks.flag("synchronized", self.synchronized)
-        self.group_size = _checks.optional_count("group_size", self.group_size)
-        self.weighting = _checks.choice("weighting", self.weighting, ("count", "equal"))
-        self.virtual_batch_size = _checks.optional_count(
+        if not _is_variable(self.momentum):
+            self.momentum = _arguments.number("momentum", self.momentum, 1)
+        self.epsilon = _arguments.number("epsilon", self.epsilon, sys.float_info.max)
+        self.synchronized = _arguments.flag("synchronized", self.synchronized)
+        self.group_size = _arguments.optional_count("group_size", self.group_size)
+        self.weighting = _arguments.choice("weighting", self.weighting, ("count", "equal"))
+        self.virtual_batch_size = _arguments.optional_count(
             "virtual_batch_size", self.virtual_batch_size
         )
-        self.unbiased = _checks.flag("unbiased", self.unbiased)
-        self.updates = _checks.choice("updates", self.updates, ("optimizer", "call"))
-        self.accumulated = _checks.flag("accumulated", self.accumulated)
-        self.fuse = _checks.flag("fuse", self.fuse)
+        self.unbiased = _arguments.flag("unbiased", self.unbiased)
+        self.updates = _arguments.choice("updates", self.updates, ("optimizer", "call"))
+        self.accumulated = _arguments.flag("accumulated", self.accumulated)
+        self.fuse = _arguments.flag("fuse", self.fuse)
+        self.momentum_warmup = _arguments.flag("momentum_warmup", self.momentum_warmup)
         self.renorm = bool(self.renorm)
         if self.renorm:
-            self.renorm_momentum = _checks.number("renorm_momentum", self.renorm_momentum, 1)
+            self.renorm_momentum = _arguments.number("renorm_momentum", self.renorm_momentum, 1)
             self.renorm_clipping = _checked_clipping(self.renorm_clipping)
         elif isinstance(self.renorm_clipping, Mapping):
             self.renorm_clipping = dict(self.renorm_clipping)  # Keras has wrapped it for tracking.
         self._check_together()
-        self.synchronized |= self.accumulated
+
+    @property
+    def communicates(self) -> bool:
+        return self.synchronized or self.accumulated
 
     def _check_together(self) -> None:
+        if self.momentum_warmup and self.updates == "call":
+            raise ValueError(
+                '`momentum_warmup=True` and `updates="call"` exclude each other, as the warm-up '
+                "counts an optimizer's updates. Pass `momentum_warmup=False`, or drop `updates`."
+            )
         if self.accumulated:
             for name in self._changed(
                 "group_size", "weighting", "virtual_batch_size", "renorm", "updates"
@@ -82,7 +97,14 @@ class LayerOptions:
         # A stock Keras 2 layer has a property `updates` that means something else.
         names = (name for name in NAMES if name != "updates" or name in vars(layer))
         held = {name: getattr(layer, name) for name in names if hasattr(layer, name)}
+        if held.get("accumulated"):
+            held["synchronized"] = vars(layer).get("_asked_synchronized", True)
         return cls(**{**held, **changes})
+
+    def to_config(self) -> Config:
+        config = {name: getattr(self, name) for name in NAMES}
+        with tf.init_scope():
+            return config | {"momentum": float(as_momenta([self.momentum])[0])}
 
     def check_axis(self, axis: int) -> None:
         if axis == 0 and self.virtual_batch_size is not None:
@@ -94,9 +116,16 @@ class LayerOptions:
     def apply_to(self, layer: object) -> None:
         for name in NAMES:
             setattr(layer, name, getattr(self, name))
+        # A memory implies `synchronized`, but only for as long as the layer has one.
+        vars(layer).update(synchronized=self.communicates, _asked_synchronized=self.synchronized)
 
 
 NAMES = tuple(field.name for field in dataclasses.fields(LayerOptions))
+
+
+def _is_variable(value: object) -> bool:
+    raw = _compat.layers.raw(value)
+    return isinstance(raw, tf.Variable) and raw.shape.rank == 0 and raw.dtype.is_floating
 
 
 def _checked_clipping(clipping: Mapping[str, float] | None) -> dict[str, float]:
@@ -107,7 +136,7 @@ def _checked_clipping(clipping: Mapping[str, float] | None) -> dict[str, float]:
             f"Received: renorm_clipping={clipping!r}"
         )
     limits = {
-        key: _checks.number(f"renorm_clipping[{key!r}]", limit, float("inf"))
+        key: _arguments.number(f"renorm_clipping[{key!r}]", limit, float("inf"))
         for key, limit in clipping.items()
         if limit is not None
     }

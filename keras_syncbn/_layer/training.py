@@ -1,24 +1,25 @@
 """A training-mode call: it normalizes, and passes its moments on to the moving statistics."""
 
 import functools
-from typing import Any
 
 import tensorflow as tf
 
-from keras_syncbn import _collectives, _compat
-from keras_syncbn._compat import tf_internals
-from keras_syncbn._layer import dispatch, fusion, gradients, kernels, reports, sources
-from keras_syncbn._layer.coefficients import Renorm
-from keras_syncbn._layer.layout import Layout
+from keras_syncbn import _collectives, _compat, _step
+from keras_syncbn._compat import Layer, tf_internals
+from keras_syncbn._kernels import dispatch, kernels, sources
+from keras_syncbn._kernels.coefficients import Renorm
+from keras_syncbn._kernels.layout import Layout
+from keras_syncbn._layer import fusion, gradients
+from keras_syncbn._layer.destinations import Destination, read
 from keras_syncbn._layer.options import LayerOptions
 from keras_syncbn._statistics.memory import GradientUnits
 from keras_syncbn._statistics.moments import Moments
-from keras_syncbn._statistics.rules import Settings, rule_of
+from keras_syncbn._statistics.ownership import Owner
 
 
-def check_traceable(layer: Any) -> None:
+def check_traceable(layer: Layer) -> None:
     _collectives.check_strategy()
-    if _compat.in_vectorized_map():
+    if _compat.call_stack.in_vectorized_map():
         raise ValueError(
             f"Layer '{layer.name}' cannot train inside `tf.vectorized_map`, which drops custom "
             "gradients. `TimeDistributed` uses it when the time axis is unknown. Apply the layer "
@@ -33,129 +34,96 @@ def measure(inputs: tf.Tensor, mask: tf.Tensor | None, axis: int) -> Moments:
     return Moments(*tf.unstack(run(kernels.moments, layout.fold(inputs), layout.fold_mask(mask))))
 
 
-def normalize(
-    layer: Any,
-    inputs: tf.Tensor,
-    mask: tf.Tensor | None,
-    axis: int,
-    gamma: tf.Tensor,
-    beta: tf.Tensor,
-) -> tf.Tensor:
-    """Normalizes by the batch's moments, and emits them or updates the statistics with them."""
-    options = LayerOptions.of(layer)
-    transposes = dispatch.comes_channels_first(inputs, axis)
-    layout = Layout(inputs, axis, options.virtual_batch_size, transposes)
-    run = dispatch.choose(inputs, axis)
-    watched, mask = layout.fold(inputs), layout.fold_mask(mask)
+class TrainingCall:
+    """One call, on an input that is folded into the shape that the kernels take."""
 
-    # A tape that saw the kernels would keep their intermediate values.
-    x = tf.stop_gradient(watched)
-    group = _group(options, run, x, mask)
-    normalizer = kernels.Normalizer(
-        options.epsilon,
-        tf.stop_gradient(gamma),
-        tf.stop_gradient(beta),
-        group,
-        _memory(layer),
-        _renorm(layer, options),
-    )
-    sink = vars(layer).get("moments_sink")
-    # Only a graph can drop an output that nobody reads.
-    fuses = options.fuse and not sink and not tf.executing_eagerly()
-    forward = functools.partial(run, kernels.forward, x, mask, normalizer, not fuses)
-    if sink:
-        # A measuring pass takes the moments in place of the statistics, and needs no gradient.
-        y, _, moments = forward(reports.AsMoments())
-        sink(Moments(*tf.unstack(moments)))
-        return layout.unfold(y)
-    if options.updates == "call":
-        y, scaling = _updating(layer, forward, pooled=bool(group) or _alone())
-        emitted = [watched]
-    else:
-        # A memory needs all replicas' moments, and the optimizer must not communicate for it.
-        report = reports.AsPayload(_read(layer.moving_mean), of_all=options.accumulated)
-        y, scaling, rows = forward(report)
-        emitted = gradients.emit(watched, layer, rows)
+    def __init__(self, layer: Owner, inputs: tf.Tensor, mask: tf.Tensor | None, axis: int) -> None:
+        self.layer, self.options = layer, LayerOptions.of(layer)
+        transposes = dispatch.comes_channels_first(inputs, axis)
+        self.layout = Layout(inputs, axis, self.options.virtual_batch_size, transposes)
+        self.run = dispatch.choose(inputs, axis)
+        self.inputs, self.mask = self.layout.fold(inputs), self.layout.fold_mask(mask)
+        # A tape that saw the kernels would keep their intermediate values.
+        self.x = tf.stop_gradient(self.inputs)
 
-    kept = kernels.Kept(mask, scaling, normalizer.memory)
-    units = functools.partial(_gradient_units, layer)
-    backward_pass = gradients.BackwardPass(run, kept, group.size if group else 1, units)
-    source, *extra = emitted
-    output = fusion.Output(
-        run, layout, x, kernels.Affine(scaling, normalizer.gamma, normalizer.beta)
-    )
-    if not tf.executing_eagerly() and tf_internals.have_tangents([source, gamma, beta]):
-        # In a graph, forward-mode differentiation follows the ops and ignores a custom gradient.
-        y = backward_pass.followed_outputs(source, gamma, beta)
-    y = output.compute() if y is None else layout.unfold(y)
-    if transposes:
-        # Grappler carries its layout on only from ops that it has moved itself, and this is the
-        # cheapest of them. It would remove a zero that it could recognize.
-        y = tf.nn.bias_add(y, tf.cast(normalizer.beta - normalizer.beta, y.dtype))
+    def normalize(self, gamma: tf.Tensor, beta: tf.Tensor, destination: Destination) -> tf.Tensor:
+        """Normalizes by the batch's moments, and sends them to the destination."""
+        by = self._normalizer(gamma, beta)
+        pooled = bool(by.group) or _collectives.replica_count() == 1
+        report = destination.report(pooled)
+        y, scaling, reported = self.run(
+            kernels.forward, self.x, self.mask, by, self._in_one_launch(), report
+        )
+        source, *takes_sums = destination.take(reported, pooled, self.inputs)
 
-    def backward(dy: tf.Tensor) -> list[tf.Tensor | None]:
-        dy = tf.convert_to_tensor(dy)
-        folded = layout.for_gradient(dy).fold(dy)
-        *found, sums = backward_pass(source, gamma, folded, gradients.noted_upstream(dy))
-        return found + [None if sums is None else tf.cast(sums, e.dtype) for e in extra]
+        output = fusion.Output(
+            self.run, self.layout, self.x, kernels.Affine(scaling, by.gamma, by.beta)
+        )
+        backward_pass = self._backward_pass(by, kernels.Kept(self.mask, scaling, by.memory))
+        if not tf.executing_eagerly() and tf_internals.have_tangents([source, gamma, beta]):
+            # In a graph, forward-mode differentiation follows the ops, not a custom gradient.
+            y = backward_pass.differentiable_outputs(source, gamma, beta)
+        y = output.compute() if y is None else self.layout.unfold(y)
+        y = self._with_gradient(
+            self.layout.carry_on(y, by.beta), backward_pass, [source, gamma, beta], takes_sums
+        )
+        if self.options.fuse and not tf.executing_eagerly():
+            output.note_on(y)
+        return y
 
-    y = gradients.with_gradient(y, [source, gamma, beta, *extra], backward)
-    if fuses:
-        output.note_on(y)
-    return y
+    def _in_one_launch(self) -> bool:
+        """A graph can drop an output that has a launch of its own, or repeat that launch alone."""
+        return tf.executing_eagerly() or not (self.options.fuse or _step.current().recomputation)
 
+    def _normalizer(self, gamma: tf.Tensor, beta: tf.Tensor) -> kernels.Normalizer:
+        gamma, beta = tf.stop_gradient(gamma), tf.stop_gradient(beta)
+        return kernels.Normalizer(
+            self.options.epsilon, gamma, beta, self._group(), self._memory(), self._renorm()
+        )
 
-def _alone() -> bool:
-    return _collectives.replica_count() == 1
+    def _group(self) -> sources.Group | None:
+        """Exchanges sums with the other replicas, if the call depends on them."""
+        options, equal = self.options, self.options.weighting == "equal"
+        size = _collectives.resolve_group_size(options.group_size) if options.communicates else 1
+        if _collectives.replica_count() == 1 or (size == 1 and not equal):
+            return None
+        gathered = _collectives.gather(self.run(kernels.packed_sums, self.x, self.mask))
+        return sources.Group(gathered, _collectives.replica_id(), size, equal)
 
+    def _memory(self) -> tf.Tensor | None:
+        # A SavedModel does not hold the memory, which is the optimizer's.
+        if self.layer.held_memory is None or tf_internals.in_saved_model():
+            return None
+        return read(self.layer.held_memory.variable)
 
-def _group(
-    options: LayerOptions, run: dispatch.Runner, x: tf.Tensor, mask: tf.Tensor | None
-) -> sources.Group | None:
-    """Exchanges sums with the other replicas, if the call depends on them."""
-    size = _collectives.resolve_group_size(options.group_size) if options.synchronized else 1
-    equal = options.weighting == "equal"
-    if _alone() or (size == 1 and not equal):
-        return None
-    gathered = _collectives.gather(run(kernels.packed_sums, x, mask))
-    return sources.Group(gathered, _collectives.replica_id(), size, equal)
+    def _renorm(self) -> Renorm | None:
+        if not self.options.renorm:
+            return None
+        state = (read(getattr(self.layer, name)) for name in ("renorm_mean", "renorm_stddev"))
+        return Renorm(*state, **(self.options.renorm_clipping or {}))
 
+    def _backward_pass(self, by: kernels.Normalizer, kept: kernels.Kept) -> gradients.BackwardPass:
+        units = functools.partial(_gradient_units, self.layer)
+        return gradients.BackwardPass(self.run, kept, by.group.size if by.group else 1, units)
 
-def _memory(layer: Any) -> tf.Tensor | None:
-    # A SavedModel does not hold the memory, which is the optimizer's.
-    if layer.held_memory is None or tf_internals.in_saved_model():
-        return None
-    return _read(layer.held_memory.variable)
+    def _with_gradient(
+        self,
+        y: tf.Tensor,
+        backward_pass: gradients.BackwardPass,
+        inputs: list[tf.Tensor],
+        takes_sums: list[tf.Tensor],
+    ) -> tf.Tensor:
+        source, gamma, _ = inputs
+
+        def backward(dy: tf.Tensor) -> list[tf.Tensor | None]:
+            dy = tf.convert_to_tensor(dy)
+            folded = self.layout.for_gradient(dy).fold(dy)
+            *found, sums = backward_pass(source, gamma, folded, gradients.noted_upstream(dy))
+            return found + [None if sums is None else tf.cast(sums, t.dtype) for t in takes_sums]
+
+        return gradients.with_gradient(y, inputs + takes_sums, backward)
 
 
-def _renorm(layer: Any, options: LayerOptions) -> Renorm | None:
-    if not options.renorm:
-        return None
-    limits = options.renorm_clipping or {}
-    return Renorm(_read(layer.renorm_mean), _read(layer.renorm_stddev), **limits)
-
-
-def _gradient_units(layer: Any) -> GradientUnits:
+def _gradient_units(layer: Owner) -> GradientUnits:
     optimizer = layer.delivery.receiver
-    if optimizer is None or not layer.accumulated:
-        return GradientUnits()
-    return optimizer._syncbn.gradient_units()
-
-
-def _updating(layer: Any, forward: Any, pooled: bool) -> tuple[Any, Any]:
-    """Runs `forward` and updates the statistics. `pooled` says that it sees all the replicas."""
-    rule = rule_of(layer)
-    variables = [_compat.layers.raw(getattr(layer, name)) for name in rule.names]
-    update = reports.AsStatistics(rule, Settings.of(layer), tuple(map(_read, variables)))
-    if pooled:
-        y, scaling, new = forward(update)
-    else:
-        y, scaling, own = forward(reports.AsMoments())
-        new = update(Moments.over_replicas(own))
-    for name, value in zip(rule.names, tf.unstack(new)):
-        getattr(layer, name).assign(value)
-    return y, scaling
-
-
-def _read(variable: Any) -> tf.Tensor:
-    return tf.stop_gradient(_compat.layers.raw(variable))
+    return optimizer.gradient_units() if optimizer and layer.accumulated else GradientUnits()

@@ -3,43 +3,28 @@
 import functools
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from keras_syncbn import _compat
+from keras_syncbn._compat import Initializer, Layer, Variable
 from keras_syncbn._statistics import ownership, payload
-from keras_syncbn._statistics.memory import Memory
 from keras_syncbn._statistics.moments import work_dtype
 from keras_syncbn._statistics.rules import rule_of
 
 
-class HeldMemory:
-    """Holds a layer's memory where Keras does not track it, as the optimizer saves it.
-
-    The layer makes the variable all the same, because it is traced before the optimizer is built.
-    """
-
-    def __init__(self, channels: int, dtype: str) -> None:
-        shape = len(Memory._fields), channels
-        self.variable = _compat.layers.loose_variable("accumulation_memory", shape, dtype)
-
-    def clear(self) -> None:
-        with tf.init_scope():
-            for copy in _compat.components(_compat.layers.raw(self.variable)):
-                copy.assign(tf.zeros(copy.shape, copy.dtype))
-
-
-def add_statistics(layer: Any, channels: int) -> None:
+def add_statistics(layer: Layer, channels: int) -> None:
     """Adds the variables of the layer's rule, its carrier and its memory, where it has them."""
     dtype = work_dtype(layer.dtype).name
     by_optimizer = layer.updates == "optimizer"
     refuse = functools.partial(ownership.refuse_stock_optimizer, layer.name)
 
-    def add(name: str, shape: tuple[int, ...], initializer: Any) -> None:
+    def add(name: str, shape: tuple[int, ...], initializer: Initializer) -> None:
         _compat.layers.add_statistic(
             layer, name, shape, initializer, dtype, refuse if by_optimizer else None
         )
 
-    def stddev(shape: Any, dtype: Any = None) -> tf.Tensor:
+    def stddev(shape: tuple[int, ...], dtype: str | None = None) -> tf.Tensor:
         return tf.sqrt(layer.moving_variance_initializer(shape, dtype=dtype))
 
     initializers = {
@@ -52,12 +37,17 @@ def add_statistics(layer: Any, channels: int) -> None:
     if by_optimizer:
         rows = payload.CARRIER_ROWS + layer.accumulated * len(payload.GradientSums._fields)
         add("carrier", (rows, channels), "zeros")
-    vars(layer)["held_memory"] = HeldMemory(channels, dtype) if layer.accumulated else None
+    vars(layer)["held_memory"] = (
+        ownership.HeldMemory(channels, dtype) if layer.accumulated else None
+    )
+    if layer.held_memory:
+        # Only what sets all the weights assigns the carrier, and then the memory is stale.
+        _compat.before_assign(layer.carrier, layer.held_memory.clear)
 
 
-def remove_statistics(layer: Any) -> dict[str, Any]:
-    """Takes the statistics from a built layer, stock or not, and returns their values by name."""
-    values = {name: getattr(layer, name).numpy() for name in rule_of(layer).names}
+def remove_statistics(layer: Layer) -> dict[str, Variable]:
+    """Takes the statistics from a built layer, stock or not, and returns them by name."""
+    values = {name: _compat.layers.raw(getattr(layer, name)) for name in rule_of(layer).names}
     for name in values:
         _compat.layers.detach(layer, name)
     if "carrier" in vars(layer):
@@ -66,13 +56,29 @@ def remove_statistics(layer: Any) -> dict[str, Any]:
     return values
 
 
-def values_for(layer: Any, mean: Any, variance: Any) -> dict[str, Any]:
+def take_over(layer: Layer, old: dict[str, Variable]) -> None:
+    """Gives the layer's new statistics the values and the storage of its old ones.
+
+    A function that was traced earlier then still reads and writes the layer's statistics. Those
+    that renormalization adds start from the moving ones.
+    """
+    values = {name: variable.numpy() for name, variable in old.items()}
+    values = values_for(layer, values["moving_mean"], values["moving_variance"]) | values
+    for name in rule_of(layer).names:
+        new = _compat.layers.raw(getattr(layer, name))
+        if name in old and (new.dtype, new.shape) == (old[name].dtype, old[name].shape):
+            _compat.share_storage(new, old[name])
+        for copy in _compat.components(new):
+            copy.assign(tf.cast(values[name], new.dtype))
+
+
+def values_for(layer: Layer, mean: np.ndarray, variance: np.ndarray) -> dict[str, np.ndarray]:
     """Returns the statistics by name with which a layer, stock or not, has these moments."""
     kinds = {"mean": mean, "variance": variance, "stddev": (variance + layer.epsilon) ** 0.5}
     return {name: kinds[name.partition("_")[2]] for name in rule_of(layer).names}
 
 
-def saved_weights(layer: Any) -> list[Any]:
+def saved_weights(layer: Layer) -> list[Any]:
     """Returns the weights that a Keras file holds for the layer itself, the statistics last."""
     if not layer.built:
         return []

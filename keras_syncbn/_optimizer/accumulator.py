@@ -3,13 +3,15 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import tensorflow as tf
 
 from keras_syncbn import _collectives, _compat
+from keras_syncbn._compat import Optimizer, Variable
 from keras_syncbn._optimizer.joined_layers import JoinedLayers
+from keras_syncbn._optimizer.tally import Tally
 from keras_syncbn._statistics import ownership
 from keras_syncbn._statistics.moments import work_dtype
+from keras_syncbn._step import Weight
 
 
 class MicroBatch(NamedTuple):
@@ -17,7 +19,7 @@ class MicroBatch(NamedTuple):
 
     gradients: _compat.Pairs  # of the weights, some of which may have None
     sums: tf.Tensor | None  # the layers' moments, as `Moments.to_sums` gives them
-    weight: tf.Tensor | None = None  # how much it counts in the update, where None means 1
+    weight: Weight | None = None  # None means 1
 
 
 class Accumulator:
@@ -25,10 +27,7 @@ class Accumulator:
 
     These are the same on every replica:
         pending: The number of micro-batches held.
-        touched: For each weight, 0 if none of them had a gradient for it. Otherwise it is minus
-            their total weight, or 1 if they all count equally whatever weights they come with.
-            Format 1 has only the latter. The total has no variable of its own, because Keras
-            drops the whole state of an optimizer whose file has another number of variables.
+        touched: What `Tally` describes.
         origin: For each channel, the point that `sums` are taken about.
 
     These are shares, of which each replica has its own. Only their sum has a meaning, so a file
@@ -41,7 +40,9 @@ class Accumulator:
     all but those and `origin` to zero.
     """
 
-    def __init__(self, optimizer: Any, variables: Sequence[Any], state: dict[str, Any]) -> None:
+    def __init__(
+        self, optimizer: Optimizer, variables: Sequence[Variable], state: dict[str, Variable]
+    ) -> None:
         """`state` has the variables by name. It is filled here, unless the optimizer is a copy."""
         self.weights = [v for v in variables if not ownership.is_statistic(v)]
         self.layers = JoinedLayers(ownership.owners(variables))
@@ -53,7 +54,7 @@ class Accumulator:
         self._overwritten = list(map(_compat.optimizers.is_overwritten, self.weights))
         self._sparse: set[int] = set()
 
-        def keep(name: str, variable: Any) -> Any:
+        def keep(name: str, variable: Variable) -> Any:
             if name not in state:
                 state[name] = variable
                 _compat.optimizers.save_with(optimizer, f"accumulation_{name}", variable)
@@ -65,8 +66,10 @@ class Accumulator:
 
         channels = sum(self.layers.channels.sizes)
         with tf.init_scope(), _compat.scope_of(self.strategy):
+            # K is a variable, so that a traced step follows a new value. The config saves it.
+            self.steps = tf.Variable(1, trainable=False, dtype=tf.int64, name="accumulation_steps")
             self.pending = add("pending", (), tf.int64)
-            self.touched = add("touched", (len(raws),), tf.float32)
+            self.tally = Tally(add("touched", (len(raws),), tf.float32), self.pending)
             self.origin = add("origin", (channels,), tf.float64)
             self.sums = add("sums", (3, channels), tf.float64, additive=True)
             self.gradients = [
@@ -77,11 +80,19 @@ class Accumulator:
                 if held := layer.held_memory:
                     held.variable = keep(f"memory_{place}", held.variable)
 
-    def places(self, variables: Iterable[Any]) -> list[int]:
+    def set_steps(self, steps: int) -> None:
+        with tf.init_scope():
+            for copy in _compat.components(self.steps):
+                copy.assign(steps)
+
+    def is_empty(self) -> bool:
+        return not int(_compat.components(self.pending)[0].numpy())
+
+    def places(self, variables: Iterable[Variable]) -> list[int]:
         """Returns where these weights are in `weights`."""
         return [self._places[id(_compat.layers.raw(variable))] for variable in variables]
 
-    def check_known(self, variables: Iterable[Any]) -> None:
+    def check_known(self, variables: Iterable[Variable]) -> None:
         for variable in variables:
             if id(_compat.layers.raw(variable)) not in self._known:
                 raise ValueError(
@@ -92,30 +103,30 @@ class Accumulator:
 
     def add(self, batch: MicroBatch, gradient_share: float, sums_share: float) -> None:
         """Takes these shares of one micro-batch. Each replica calls it."""
-        touched = tf.convert_to_tensor(self.touched)
-        equal = tf.reduce_any(touched > 0)
-        weight = None if batch.weight is None else tf.where(equal, 1.0, batch.weight)
-        factor = None if weight is None else weight * gradient_share
+        count, factor = 1.0, gradient_share
+        if batch.weight is not None:
+            count = batch.weight.count
+            factor *= tf.where(self.tally.counts_equally(), 1.0, batch.weight.factor)
         present = [(g, v) for g, v in batch.gradients if g is not None]
         places = self.places(v for _, v in present)
         for (gradient, _), place in zip(present, places):
-            self._add_gradient(place, gradient, gradient_share if factor is None else factor)
+            self._add_gradient(place, gradient, factor, batch.weight)
         if batch.sums is not None:
             self.sums.assign_add(batch.sums * sums_share, read_value=False)
-        total = self._total_weight(touched) + (1.0 if weight is None else weight)
-        mark = tf.where(equal, 1.0, -tf.maximum(total, np.finfo(np.float32).tiny))
-        marked = tf.not_equal(touched, 0) | np.isin(range(len(self.weights)), places)
-        self.touched.assign(tf.where(marked, mark, 0.0), read_value=False)
-        self.pending.assign_add(1, read_value=False)
+        self.tally.add(places, count)
 
-    def _add_gradient(self, place: int, gradient: Any, factor: Any) -> None:
+    def _add_gradient(
+        self, place: int, gradient: tf.Tensor, factor: tf.Tensor, weight: Weight | None
+    ) -> None:
         held, sparse = self.gradients[place], isinstance(gradient, tf.IndexedSlices)
         values = tf.cast(gradient.values if sparse else gradient, held.dtype)
         if self._overwritten[place]:
             held.assign(tf.maximum(held, values), read_value=False)
             return
-        if tf.is_tensor(factor):
+        if weight is not None:
             # A micro-batch that is masked throughout has no weight, and may have a NaN loss.
+            if weight.factor is not weight.count:
+                values = tf.where((weight.count > 0) | tf.math.is_finite(values), values, 0)
             values = tf.math.multiply_no_nan(values, tf.cast(factor, held.dtype))
         elif factor != 1:
             values *= factor
@@ -128,28 +139,23 @@ class Accumulator:
         else:
             held.assign_add(values, read_value=False)
 
-    def _total_weight(self, touched: tf.Tensor) -> tf.Tensor:
-        pending = tf.cast(tf.convert_to_tensor(self.pending), tf.float32)
-        least = tf.reduce_min(touched)
-        return tf.where(least < 0, -least, pending)
-
     def totals(
-        self, places: Sequence[int], mean: bool, equal: bool
+        self, places: Sequence[int], mean: bool, equal_shares: bool
     ) -> tuple[dict[int, Any], tf.Tensor | None]:
         """Returns the whole update's gradients by place, and its `sums`.
 
-        `equal` says that all replicas hold the same shares, so that they need not communicate.
+        `equal_shares` says that all replicas hold the same, so that they need not communicate.
         """
         summed = [place for place in places if not self._overwritten[place]]
         shares = [tf.convert_to_tensor(self.gradients[place]) for place in summed]
         shares.append(tf.convert_to_tensor(self.sums) if self.layers.layers else None)
-        if equal:
+        if equal_shares:
             replicas = _collectives.replica_count()
             shares = [None if share is None else share * replicas for share in shares]
-        *totals, sums = shares if equal else _collectives.sum_all(shares)
+        *totals, sums = shares if equal_shares else _collectives.sum_all(shares)
         if mean:
-            weight = self._total_weight(tf.convert_to_tensor(self.touched))
-            totals = [total / tf.cast(weight, total.dtype) for total in totals]
+            weight = self.tally.divisor()
+            totals = [tf.math.divide_no_nan(t, tf.cast(weight, t.dtype)) for t in totals]
         found = {place: self.gradients[place] for place in places} | dict(zip(summed, totals))
         return {place: self._as_gradient(place, total) for place, total in found.items()}, sums
 
@@ -166,12 +172,24 @@ class Accumulator:
         if self.layers.layers:
             self.origin.assign(self.layers.moving_means(), read_value=False)
         gradients = (self.gradients[place] for place in places)
-        for variable in (self.pending, self.touched, self.sums, *gradients):
+        for variable in (self.pending, self.tally.entries, self.sums, *gradients):
             variable.assign(tf.zeros(variable.shape, variable.dtype), read_value=False)
+
+    def take(self) -> tuple[int, _compat.Pairs]:
+        """Empties it, and returns what `resume` takes. The moments that it held are dropped."""
+        with _compat.scope_of(self.strategy):
+            pending, divisor = int(self.pending.numpy()), float(self.tally.divisor())
+            scale = pending / divisor if divisor else 0.0
+            totals = [
+                total.read_value() * (1 if kept else scale)
+                for total, kept in zip(self.gradients, self._overwritten)
+            ]
+            self.pending.assign(0)
+        return pending, list(zip(totals, self.weights))
 
     def resume(self, pending: int, held: _compat.Pairs) -> None:
         """Takes over the gradients that Keras's own accumulation held."""
         for (total, _), place in zip(held, self.places(v for _, v in held)):
             self.gradients[place].assign(tf.cast(total, self.gradients[place].dtype))
-        self.touched.assign(tf.ones_like(self.touched))
+        self.tally.entries.assign(tf.ones_like(self.tally.entries))
         self.pending.assign(pending)

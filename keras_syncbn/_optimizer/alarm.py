@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
-from keras_syncbn import _collectives, _compat
+from keras_syncbn import _compat, _step
 from keras_syncbn._optimizer.pseudo_gradients import Received
 from keras_syncbn._statistics import delivery, ownership
 from keras_syncbn._statistics.ownership import Owner
@@ -33,14 +33,16 @@ class Alarm:
             self._altered = tf.Variable(0.0, trainable=False, name="altered_pseudo_gradients")
             self._zeroed = tf.Variable(0.0, trainable=False, name="zeroed_pseudo_gradients")
         self._watched: Sequence[Owner] = ()
+        self._compiled = False
 
     def check_intact(self, decoded: Decoded) -> list[tf.Operation]:
         """Returns the ops that must precede any change of the weights."""
         intact = tf.reduce_all(decoded.intact)
         if _compat.tf_internals.in_xla():
+            self._compiled = True
             _set(self._altered, ~intact)
         elif not tf.executing_eagerly():
-            return [tf.raw_ops.Assert(condition=intact, data=[_ALTERED])]
+            return [assert_on_host(intact, _ALTERED)]
         elif not intact:
             raise ValueError(_ALTERED)
         return []
@@ -60,7 +62,7 @@ class Alarm:
             for gradient, variable in pairs
             if gradient is not None and ownership.layer_of_parameter(variable) in layers
         ]
-        if not gradients or _collectives.local_replica():
+        if not gradients or _step.local_replica():
             return
         trained = tf.reduce_any(tf.not_equal(tf.concat(gradients, 0), 0))
         zeroed = trained & tf.reduce_all(tf.equal(decoded.factor, 0))
@@ -74,10 +76,16 @@ class Alarm:
 
     def report(self) -> None:
         """Reports what the steps under XLA have found since the last call."""
-        if _take(self._zeroed):
+        if self._compiled and _take(self._zeroed):
             delivery.warn_of_stale(self._watched, _ZEROED)
-        if _take(self._altered):
+        if self._compiled and _take(self._altered):
             raise ValueError(_ALTERED)
+
+
+def assert_on_host(condition: tf.Tensor, *message: object) -> tf.Operation:
+    """A GPU cannot hold a string."""
+    with tf.device("CPU:0"):
+        return tf.raw_ops.Assert(condition=condition, data=list(message))
 
 
 def _set(flag: tf.Variable, condition: tf.Tensor) -> None:

@@ -2,56 +2,41 @@
 
 import contextlib
 import functools
-import threading
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
 
 import tensorflow as tf
 
-from keras_syncbn import _collectives, _compat
-from keras_syncbn._compat import Pairs
-
-
-class _Active(threading.local):
-    """The updaters whose base step this replica is in, outermost first."""
-
-    updaters: tuple[Any, ...] = ()
-
-
-_active = _Active()
-
-
-def active_updaters() -> tuple[Any, ...]:
-    return _active.updaters
+from keras_syncbn import _collectives, _compat, _step
+from keras_syncbn._compat import Optimizer, Pairs
+from keras_syncbn._patching import patched
 
 
 @contextlib.contextmanager
-def running(updater: Any) -> Iterator[None]:
+def running(optimizer: Optimizer, updater: object) -> Iterator[None]:
     """Within this, neither the optimizer nor one that it delegates to sums gradients again."""
-    if _collectives.replica_count() > 1:
-        for optimizer in _with_delegates(updater.optimizer, set()):
-            name, is_plain = _compat.optimizers.summing_method(optimizer)
-            if name not in vars(optimizer):
-                method = functools.partial(_sum_once, getattr(optimizer, name), is_plain)
-                vars(optimizer)[name] = method
-    outer, _active.updaters = _active.updaters, (*_active.updaters, updater)
-    try:
+    with contextlib.ExitStack() as stack:
+        if _collectives.replica_count() > 1:
+            for each in _with_delegates(optimizer, set()):
+                name, is_plain = _compat.optimizers.summing_method(each)
+                stack.enter_context(patched(each, name, functools.partial(_summing_once, is_plain)))
+        stack.enter_context(_step.setting(base_steps=(*_step.current().base_steps, updater)))
         yield
-    finally:
-        _active.updaters = outer
 
 
-def _sum_once(method: Callable[[Pairs], Pairs], is_plain: bool, grads_and_vars: Pairs) -> Pairs:
-    if not _active.updaters:
-        return method(grads_and_vars)
-    if is_plain:
-        return list(grads_and_vars)
-    # A user's own method may do more than sum. It gets equal shares, which add up to the total.
-    share = 1 / _collectives.replica_count()
-    return method([(g if g is None else tf.scalar_mul(share, g), v) for g, v in grads_and_vars])
+def _summing_once(is_plain: bool, method: Callable[[Pairs], Pairs]) -> Callable[[Pairs], Pairs]:
+    def once(grads_and_vars: Pairs) -> Pairs:
+        if not _step.current().base_steps:
+            return method(grads_and_vars)
+        if is_plain:
+            return list(grads_and_vars)
+        # A user's own method may do more than sum. It gets equal shares of the total.
+        share = 1 / _collectives.replica_count()
+        return method([(g if g is None else tf.scalar_mul(share, g), v) for g, v in grads_and_vars])
+
+    return once
 
 
-def _with_delegates(value: Any, seen: set[int]) -> Iterator[Any]:
+def _with_delegates(value: object, seen: set[int]) -> Iterator[Optimizer]:
     """Yields the optimizers in a value, and those that they hold in attributes or containers."""
     if id(value) in seen:
         return

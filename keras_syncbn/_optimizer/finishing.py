@@ -17,11 +17,11 @@ class Finish:
     held: Accumulator
     update: Callable[[_compat.Pairs, tf.Tensor | None], None]  # takes the gradients and the sums
     mean: bool  # whether to average over the micro-batches, or to sum
-    offered: Sequence[int]  # the weights that the base optimizer is told of
-    certain: Sequence[int] = ()  # those that surely have a gradient
-    equal: bool = False  # whether all replicas hold the same shares
+    passed: Sequence[int]  # the weights that the base optimizer is told of
+    with_gradient: Sequence[int] = ()  # those that have a gradient in the latest micro-batch
+    equal_shares: bool = False  # whether all replicas hold the same
 
-    def when_due(self, due: int) -> None:
+    def when_due(self, due: int | tf.Variable) -> None:
         """Updates if `due` micro-batches are held."""
         context = tf.distribute.get_replica_context()
         if context and _compat.tf_internals.can_merge_replicas():
@@ -33,41 +33,40 @@ class Finish:
     def _choose(self) -> None:
         """Chooses the weights to update.
 
-        Whether a weight that is not `certain` has a gradient from an earlier micro-batch is not
-        known while tracing, so that case gets a branch of its own.
+        Whether the other weights have a gradient from an earlier micro-batch is not known while
+        tracing, so that case gets a branch of its own.
         """
-        touched = tf.convert_to_tensor(self.held.touched)
-        certain = list(self.certain)
-        others = sorted(set(range(len(self.held.weights))) - set(certain))
+        has_gradient, latest = self.held.tally.has_gradient(), list(self.with_gradient)
+        others = sorted(set(range(len(self.held.weights))) - set(latest))
         if tf.executing_eagerly():
-            self._on_replicas(np.flatnonzero(touched).tolist())
+            self._on_replicas(np.flatnonzero(has_gradient).tolist())
         elif not others:
-            self._on_replicas(certain)
-        elif not certain:
+            self._on_replicas(latest)
+        elif not latest:
             self._on_replicas(others, others)
         else:
             tf.cond(
-                tf.reduce_any(tf.not_equal(tf.gather(touched, others), 0)),
-                lambda: self._on_replicas(sorted(certain + others), others),
-                lambda: self._on_replicas(certain),
+                tf.reduce_any(tf.gather(has_gradient, others)),
+                lambda: self._on_replicas(sorted(latest + others), others),
+                lambda: self._on_replicas(latest),
             )
 
-    def _on_replicas(self, places: list[int], doubtful: Sequence[int] = ()) -> None:
+    def _on_replicas(self, places: list[int], maybe_without: Sequence[int] = ()) -> None:
         if tf.distribute.in_cross_replica_context():
             extended = tf.distribute.get_strategy().extended
-            extended.call_for_each_replica(lambda: self._drain(places, doubtful))
+            extended.call_for_each_replica(lambda: self._drain(places, maybe_without))
         else:
-            self._drain(places, doubtful)
+            self._drain(places, maybe_without)
 
     @tf.autograph.experimental.do_not_convert
-    def _drain(self, places: list[int], doubtful: Sequence[int]) -> None:
-        """Applies and clears what is held. A `doubtful` weight without a gradient is put back."""
+    def _drain(self, places: list[int], maybe_without: Sequence[int]) -> None:
+        """Applies and clears what is held. A weight that had no gradient is put back."""
         held = self.held
-        gradients, sums = held.totals(places, self.mean, self.equal)
-        raws = {place: _compat.layers.raw(held.weights[place]) for place in doubtful}
+        gradients, sums = held.totals(places, self.mean, self.equal_shares)
+        raws = {place: _compat.layers.raw(held.weights[place]) for place in maybe_without}
         before = {place: tf.convert_to_tensor(raw) for place, raw in raws.items()}
-        named = sorted({*self.offered, *places})
+        named = sorted({*self.passed, *places})
         self.update([(gradients.get(place), held.weights[place]) for place in named], sums)
         for place, raw in raws.items():
-            raw.assign(tf.where(tf.not_equal(held.touched[place], 0), raw, before[place]))
+            raw.assign(tf.where(held.tally.has_gradient()[place], raw, before[place]))
         held.reset(places)

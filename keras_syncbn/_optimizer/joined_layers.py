@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from keras_syncbn import _collectives, _compat
+from keras_syncbn._compat import Nest
 from keras_syncbn._optimizer.pseudo_gradients import Received
 from keras_syncbn._statistics import memory, payload
 from keras_syncbn._statistics.channels import Channels
 from keras_syncbn._statistics.memory import GradientUnits
 from keras_syncbn._statistics.moments import Moments
 from keras_syncbn._statistics.ownership import Owner
-from keras_syncbn._statistics.rules import Rule, Settings, rule_of
+from keras_syncbn._statistics.rules import Rule, Settings, as_momenta, rule_of, warmed_up
 from keras_syncbn._tracing import run_shared
 
 
@@ -29,58 +30,52 @@ class JoinedLayers:
     def moving_means(self) -> tf.Tensor:
         return self.channels.join(self._variables("moving_mean"))
 
-    def read(self, received: Mapping[Owner, Received]) -> payload.Decoded:
-        """Decodes the payloads. A layer without one has no values."""
+    def read(self, received: Mapping[Owner, Received], origin: tf.Variable | None) -> Arrival:
+        """Decodes the payloads into sums about `origin`, or else about the moving means."""
+        if not received:
+            return Arrival(self, received)
         every = [received.get(layer) or _nothing(layer) for layer in self.layers]
         means, variances, carriers, passes = zip(*every)
         carriers = tuple(map(_moment_rows, carriers))
         remainders = tf.stack([self.channels.join(means), self.channels.join(variances)])
         rows = tf.concat([self.channels.join(carriers), remainders], 0)
         narrow = tuple(carrier.dtype != tf.float64 for carrier in carriers)
-        return run_shared(payload.decode, rows, self.channels, passes, narrow)
+        decoded = run_shared(payload.decode, rows, self.channels, passes, narrow)
+        origin = self.moving_means() if origin is None else tf.convert_to_tensor(origin)
+        return Arrival(self, received, decoded, origin, self._own_sums(decoded.moments, origin))
 
-    def own_sums(self, moments: Moments, origin: tf.Tensor) -> tf.Tensor:
+    def _own_sums(self, moments: Moments, origin: tf.Tensor) -> tf.Tensor:
         """Returns this replica's part of what was read. A layer with a memory reports for all."""
         sums, replicas = run_shared(Moments.to_sums, moments, origin), _collectives.replica_count()
         shares = self.channels.repeat(1 / replicas if o.accumulated else 1.0 for o in self.layers)
         return sums if (shares == 1).all() else sums * shares
 
-    def update(self, origin: tf.Tensor, sums: tf.Tensor, bn_momentum: float | None) -> None:
-        """Applies each layer's rule once to the pooled sums, on this replica's copies."""
+    def update(
+        self, origin: tf.Tensor, sums: tf.Tensor, momentum: float | None, updates: tf.Tensor | None
+    ) -> None:
+        """Applies each layer's rule once to the pooled sums, on this replica's copies.
+
+        `momentum` overrides the layers' own, and `updates` counts the finished ones for a warm-up.
+        """
         for rule in dict.fromkeys(map(rule_of, self.layers)):
             layers = [layer for layer in self.layers if rule_of(layer) == rule]
-            group, pooled = self._select(layers, (origin, sums))
-            settings = tuple(map(Settings.of, layers))
-            if bn_momentum is not None:
-                settings = tuple(each._replace(momentum=bn_momentum) for each in settings)
+            group, pooled = self.select(layers, (origin, sums))
+            own, renorm, *constants = zip(*map(Settings.of, layers))
+            momenta = as_momenta(own if momentum is None else [momentum] * len(layers))
+            if updates is not None:
+                warming = [layer.momentum_warmup for layer in layers]
+                momenta = tf.where(warming, warmed_up(momenta, updates), momenta)
+            settings = Settings(momenta, as_momenta(renorm), *constants)
             variables = [group._variables(name) for name in rule.names]
             old = tuple(map(group.channels.join, variables))
             new = run_shared(_apply_rule, rule, settings, group.channels, old, *pooled)
             for each, values in zip(variables, new):
                 group.channels.assign(each, values)
 
-    def remember(
-        self,
-        received: Mapping[Owner, Received],
-        decoded: payload.Decoded,
-        units: GradientUnits,
-        steps: int,
-    ) -> None:
-        """Adds a micro-batch to the memories of the layers that have one."""
-        if layers := [layer for layer in self.layers if layer.accumulated and layer in received]:
-            group, decoded = self._select(layers, decoded)
-            sums = group.channels.join([received[o].carrier for o in layers])[
-                payload.CARRIER_ROWS :
-            ]
-            variables = [_compat.layers.raw(layer.held_memory.variable) for layer in layers]
-            old = group.channels.join(variables)
-            new = run_shared(memory.update, old, decoded, sums, units, steps)
-            group.channels.assign(variables, new)
-
     def _variables(self, name: str) -> list[tf.Variable]:
         return [_compat.layers.raw(getattr(layer, name)) for layer in self.layers]
 
-    def _select(self, layers: Sequence[Owner], joined: Any) -> tuple[JoinedLayers, Any]:
+    def select(self, layers: Sequence[Owner], joined: Nest) -> tuple[JoinedLayers, Nest]:
         """Returns some of the layers, and their channels of the tensors in `joined`."""
         if len(layers) == len(self.layers):
             return self, joined
@@ -90,15 +85,48 @@ class JoinedLayers:
         )
 
 
+class Arrival(NamedTuple):
+    """What one micro-batch's pseudo-gradients say. The tensors are None if there were none."""
+
+    layers: JoinedLayers
+    received: Mapping[Owner, Received]
+    decoded: payload.Decoded | None = None
+    origin: tf.Tensor | None = None
+    sums: tf.Tensor | None = None
+
+    def remember(self, units: GradientUnits, steps: tf.Variable) -> None:
+        """Adds the micro-batch to the memories of the layers that have one."""
+        if memories := self._memories():
+            group, decoded = self.layers.select(list(memories), self.decoded)
+            carried = group.channels.join([self.received[layer].carrier for layer in memories])
+            old, count = group.channels.join(list(memories.values())), tf.cast(steps, tf.float64)
+            new = run_shared(
+                memory.update, old, decoded, carried[payload.CARRIER_ROWS :], units, count
+            )
+            group.channels.assign(list(memories.values()), new)
+
+    def forget_memories(self) -> None:
+        """Clears what another optimizer has written, for one that does not accumulate."""
+        for variable in self._memories().values():
+            variable.assign(tf.zeros(variable.shape, variable.dtype), read_value=False)
+
+    def _memories(self) -> dict[Owner, tf.Variable]:
+        layers = (layer for layer in self.layers.layers if layer in self.received)
+        return {o: _compat.layers.raw(o.held_memory.variable) for o in layers if o.held_memory}
+
+
 def _apply_rule(
     rule: Rule,
-    settings: Sequence[Settings],
+    settings: Settings,
     channels: Channels,
     old: Sequence[tf.Tensor],
     origin: tf.Tensor,
     sums: tf.Tensor,
 ) -> list[tf.Tensor]:
-    per_channel = Settings(*map(channels.repeat, zip(*settings)))
+    layer = channels.repeat(range(len(channels.sizes))).astype(np.int32)
+    per_channel = Settings(
+        *(tf.gather(s, layer) if tf.is_tensor(s) else channels.repeat(s) for s in settings)
+    )
     pooled = Moments.from_sums(origin, *tf.unstack(sums))
     return tf.unstack(rule.update(tf.stack(old), pooled, per_channel, channels))
 

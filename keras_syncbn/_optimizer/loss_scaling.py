@@ -8,18 +8,18 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_syncbn import _checks, _collectives, _compat
-from keras_syncbn._compat import Pairs
+from keras_syncbn import _collectives, _compat, _warnings
+from keras_syncbn._compat import Optimizer, Pairs
 from keras_syncbn._statistics import ownership
 
 
 class LossScaling:
-    def __init__(self, optimizer: Any) -> None:
+    def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
         self._scaler: weakref.ref[Any] | None = None
         self._scaler_is_wrapped = False
 
-    def meet_scaler(self, scaler: Any, wrapped: bool) -> None:
+    def meet_scaler(self, scaler: Optimizer, wrapped: bool) -> None:
         self._scaler, self._scaler_is_wrapped = weakref.ref(scaler), wrapped
 
     def scale(self) -> tf.Tensor | None:
@@ -27,7 +27,7 @@ class LossScaling:
         scale = _compat.optimizers.loss_scale(self._optimizer, self._scaler and self._scaler())
         return None if scale is None else tf.cast(tf.convert_to_tensor(scale), tf.float32)
 
-    def note_offered(self, pairs: Pairs) -> None:
+    def note_passed(self, pairs: Pairs) -> None:
         """The scaler may drop this micro-batch, which is no reason to warn of its layers."""
         for layer in ownership.owners(v for gradient, v in pairs if gradient is not None):
             layer.delivery.note_arrival()
@@ -37,28 +37,8 @@ class LossScaling:
 
     def warn_of_unwrapped_scaler(self) -> None:
         if self._scaler and not self._scaler_is_wrapped and _collectives.replica_count() > 1:
-            _checks.warn(
+            _warnings.warn(
                 "Keras's LossScaleOptimizer looks for an overflow on the first replica only, so "
                 "one on another replica makes the weights NaN. Call `wrap_model(model)` before "
                 "`compile`, or pass the LossScaleOptimizer itself to `wrap_optimizer`."
             )
-
-    def spread_overflow(self, pairs: Pairs, place: int) -> Pairs:
-        """Puts NaN in the gradient at `place` if any replica has overflowed.
-
-        Keras 2's scaler would learn of an overflow from the sum, which is not taken until later.
-        """
-        values = [getattr(gradient, "values", gradient) for gradient, _ in pairs]
-        finite = [tf.reduce_all(tf.math.is_finite(value)) for value in values if value is not None]
-        gradient, variable = pairs[place]
-        nan = tf.constant(float("nan"), gradient.dtype)
-        marked = tf.where(self.all_finite(tf.reduce_all(finite)), gradient, nan)
-        return [*pairs[:place], (marked, variable), *pairs[place + 1 :]]
-
-
-def with_payload_restored(pairs: Pairs, scale: tf.Tensor) -> Pairs:
-    """Undoes the division by the loss scale, which Keras 2 applies to pseudo-gradients too."""
-    return [
-        (g * tf.cast(scale, g.dtype) if g is not None and _compat.owner_of(v) else g, v)
-        for g, v in pairs
-    ]

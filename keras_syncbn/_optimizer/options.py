@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from keras_syncbn import _checks
+from keras_syncbn import _arguments
 
 
 @dataclasses.dataclass
@@ -15,15 +15,15 @@ class OptimizerOptions:
     bn_momentum: float | None = None
 
     def __post_init__(self) -> None:
-        self.gradient_accumulation_steps = _checks.optional_count(
+        self.gradient_accumulation_steps = _arguments.optional_count(
             "gradient_accumulation_steps", self.gradient_accumulation_steps
         )
-        _checks.choice("accumulation_reduction", self.accumulation_reduction, ("mean", "sum"))
-        self.sync_after_accumulate = _checks.flag(
+        _arguments.choice("accumulation_reduction", self.accumulation_reduction, ("mean", "sum"))
+        self.sync_after_accumulate = _arguments.flag(
             "sync_after_accumulate", self.sync_after_accumulate
         )
         if self.bn_momentum is not None:
-            self.bn_momentum = _checks.number("bn_momentum", self.bn_momentum, 1)
+            self.bn_momentum = _arguments.number("bn_momentum", self.bn_momentum, 1)
 
     @property
     def steps(self) -> int:

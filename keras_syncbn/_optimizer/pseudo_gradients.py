@@ -1,12 +1,12 @@
 """Picks the pseudo-gradients out of what an optimizer is given, and reports what is amiss."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
 from keras_syncbn import _compat
 from keras_syncbn._statistics import ownership
-from keras_syncbn._statistics.delivery import warn_of_stale
+from keras_syncbn._statistics.delivery import Receiver, warn_of_stale
 from keras_syncbn._statistics.ownership import Owner
 
 
@@ -19,7 +19,7 @@ class Received(NamedTuple):
     passes: int
 
 
-def collect(pairs: _compat.Pairs, optimizer: Any) -> dict[Owner, Received]:
+def collect(pairs: _compat.Pairs, optimizer: Receiver) -> dict[Owner, Received]:
     """Returns the pseudo-gradients among these pairs, by layer."""
     given = {id(_compat.layers.raw(variable)): gradient for gradient, variable in pairs}
     received, without_gradient = {}, []

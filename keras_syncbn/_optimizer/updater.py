@@ -3,71 +3,125 @@
 import contextlib
 import dataclasses
 import functools
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from keras_syncbn import _checks, _collectives, _compat
-from keras_syncbn._compat import BaseStep, Pairs
+from keras_syncbn import _collectives, _compat, _step, _warnings
+from keras_syncbn._compat import BaseStep, Model, Optimizer, Pairs, Variable
 from keras_syncbn._optimizer import base_step, loss_scaling, pseudo_gradients
 from keras_syncbn._optimizer.accumulator import Accumulator, MicroBatch
 from keras_syncbn._optimizer.alarm import Alarm
 from keras_syncbn._optimizer.finishing import Finish
-from keras_syncbn._optimizer.joined_layers import JoinedLayers
+from keras_syncbn._optimizer.joined_layers import Arrival, JoinedLayers
 from keras_syncbn._optimizer.options import OptimizerOptions
-from keras_syncbn._statistics import ownership
+from keras_syncbn._statistics import delivery, ownership
 from keras_syncbn._statistics.memory import GradientUnits
-
-# Returns a micro-batch's weight, which is the same on all replicas, or None for 1.
-WeightSource = Callable[[], tf.Tensor | None]
+from keras_syncbn._step import Aggregation, Weight
 
 
 class Updater:
     """All that a wrapped optimizer does differently, whichever Keras it comes from."""
 
-    def __init__(self, optimizer: Any) -> None:
+    def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
         self.options = OptimizerOptions()
-        self.variables: list[Any] = []
+        self.variables: list[Variable] = []
         self.loss_scaling = loss_scaling.LossScaling(optimizer)
         self.alarm: Alarm | None = None
-        self._state: dict[str, Any] = {}
+        self._state: dict[str, Variable] = {}
         self._accumulator: Accumulator | None = None
         self._base_step: BaseStep | None = None
         self._base_views = 0
         self._warned_of_memory = False
-        # These two are by replica. A loss scaler may move a replica's work to another thread.
-        self._weights: dict[int, WeightSource] = {}
-        self._aggregated: dict[int, tuple[bool, tf.Tensor | None]] = {}
+        # These have traced a step with this optimizer. It stands here itself for a user's function.
+        self._traced_by: weakref.WeakSet[Model | Updater] = weakref.WeakSet()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         """A copy keeps the options and the saved state, and meets its variables anew."""
         return Updater, (self.optimizer,), {"options": self.options, "_state": self._state}
 
-    def configure(self, **changes: Any) -> None:
-        options = dataclasses.replace(self.options, **changes)
-        steps = options.gradient_accumulation_steps
-        if self._state and options.steps != self.options.steps:
-            raise ValueError(
-                "`gradient_accumulation_steps` cannot change once the optimizer accumulates. "
-                f"Received: {steps}. Call `flush()`, then make a new optimizer."
-            )
-        self.options = options
-        self.build(self.variables)
+    @property
+    def accumulates(self) -> bool:
+        return self.options.steps > 1
 
-    def build(self, variables: Sequence[Any]) -> None:
-        if not self.variables:
-            self.variables = list(variables)
-            for layer in ownership.owners(self.variables):
-                layer.delivery.receiver = self.optimizer
-                if layer.held_memory and not self._state:
-                    layer.held_memory.clear()
-        if self.variables and self.options.steps > 1 and not self._accumulator:
-            self._accumulator = Accumulator(self.optimizer, self.variables, self._state)
+    @property
+    def finished_updates(self) -> tf.Tensor:
+        return tf.convert_to_tensor(self.optimizer.iterations)
+
+    def configure(self, **changes: Any) -> None:
+        """Changes some options, and keeps the slots."""
+        old, new, held = (
+            self.options,
+            dataclasses.replace(self.options, **changes),
+            self._accumulator,
+        )
+        if held and new.steps != old.steps and not held.is_empty():
+            raise ValueError(
+                "`gradient_accumulation_steps` cannot change in the middle of an update. "
+                f"Received: {new.gradient_accumulation_steps}. Call `flush()` first."
+            )
+        self.options = new
+        if held and new.steps != old.steps:
+            held.set_steps(new.steps)
+        if not self.accumulates:
+            self._accumulator = None
+            while self._state:
+                name, variable = self._state.popitem()
+                _compat.optimizers.stop_saving(self.optimizer, f"accumulation_{name}", variable)
+        self.build(self.variables)
+        if new != old:
+            self._renew_traces(
+                follow=bool(held) and set(changes) == {"gradient_accumulation_steps"}
+            )
+
+    def _renew_traces(self, follow: bool) -> None:
+        """Makes the models trace their steps anew, unless their traces `follow` the change."""
+        if follow and self.accumulates:
+            return
+        for model in list(self._traced_by):
+            if not isinstance(model, Updater):
+                model.make_train_function(force=True)
+            elif not follow:
+                _warnings.warn(
+                    "A `tf.function` has been traced with this optimizer, and goes on with its old "
+                    "options. Make that function anew."
+                )
+                self._traced_by.discard(model)
+
+    def build(self, variables: Sequence[Variable]) -> None:
+        self.variables = self.variables or list(variables)
         if self.variables and not self.alarm:
-            strategy = _compat.strategy_of(_compat.layers.raw(self.variables[0]))
-            self.alarm = Alarm(strategy)
+            self.alarm = Alarm(_compat.strategy_of(_compat.layers.raw(self.variables[0])))
+            self.take_up(ownership.owners(self.variables))
+        if self.variables and self.accumulates and not self._accumulator:
+            self._accumulator = Accumulator(self.optimizer, self.variables, self._state)
+            self._accumulator.set_steps(self.options.steps)
+
+    def follow_conversion(self, trainable: Sequence[Variable]) -> None:
+        """Keeps the slots and what is held, and takes up the new statistics among `trainable`."""
+        if not self.variables:
+            return
+        known = {id(variable) for variable in self.variables}
+        ours = [v for v in trainable if id(v) in known or ownership.is_statistic(v)]
+        if list(map(id, ours)) == list(map(id, self.variables)):
+            return
+        steps, held = self.options.gradient_accumulation_steps, self._accumulator
+        taken = held.take() if held else (0, [])
+        self.configure(gradient_accumulation_steps=None)
+        self.variables = ours
+        self.take_up(ownership.owners(ours))
+        self.configure(gradient_accumulation_steps=steps)
+        self.resume(*taken)
+
+    def take_up(self, layers: Sequence[ownership.Owner]) -> None:
+        """Becomes the layers' optimizer. A memory that another has written is no longer of use."""
+        for layer in layers:
+            layer.delivery.receiver = self
+            if layer.held_memory and not self._state:
+                layer.held_memory.clear()
 
     def resume(self, pending: int, held: Pairs) -> None:
         """Takes over the gradients that Keras's own accumulation held."""
@@ -87,91 +141,73 @@ class Updater:
         return self._base_views > 0
 
     def in_base_step(self) -> bool:
-        return self in base_step.active_updaters()
+        return self in _step.current().base_steps
 
-    @contextlib.contextmanager
-    def weighted(self, source: WeightSource) -> Iterator[None]:
+    def weighted(
+        self, source: Callable[[], Weight | None]
+    ) -> contextlib.AbstractContextManager[None]:
         """Gives a weight to the micro-batches that the calling replica applies within this."""
-        replica = _collectives.local_replica()
-        outer = self._weights.get(replica)
-        self._weights[replica] = source
-        try:
-            yield
-        finally:
-            del self._weights[replica]
-            if outer:
-                self._weights[replica] = outer
+        return _step.setting(weights={**_step.current().weights, self: source})
 
-    def _weight(self) -> tf.Tensor | None:
-        if self.options.steps == 1 or self.options.accumulation_reduction != "mean":
+    def _weight(self) -> Weight | None:
+        if not self.accumulates or self.options.accumulation_reduction != "mean":
             return None
+        step = _step.current()
         # An optimizer that another delegates to sees the other's micro-batches.
-        outer = [updater for updater in base_step.active_updaters() if updater.options.steps == 1]
-        sources = (updater._weights.get(_collectives.local_replica()) for updater in (self, *outer))
-        return next((source() for source in sources if source), None)
+        outer = [u for u in step.base_steps if isinstance(u, Updater) and not u.accumulates]
+        return next((step.weights[u]() for u in (self, *outer) if u in step.weights), None)
 
     def gradient_units(self) -> GradientUnits:
         """Tells a backward pass the loss scale and the weight of its micro-batch, where known."""
-        return GradientUnits(self.loss_scaling.scale(), self._weight())
+        weight = self._weight()
+        return GradientUnits(self.loss_scaling.scale(), weight and weight.factor)
 
-    def aggregate(self, pairs: Pairs, base_sum: Callable[[Pairs], Pairs]) -> Pairs:
-        """Does Keras 2's separate summing of the gradients, and notes for `apply` what it did.
-
-        It never sums pseudo-gradients, which would round them. For a loss scaler it sums nothing,
-        so that an accumulated update still communicates only once.
-        """
-        self.loss_scaling.note_offered(pairs)
-        for_scaler = _compat.optimizers.is_inside_scaler(self.optimizer)
-        scale = self.loss_scaling.scale() if for_scaler else None
-        if scale is not None:
-            pairs = loss_scaling.with_payload_restored(pairs, scale)
-        dense = [i for i, (gradient, _) in enumerate(pairs) if isinstance(gradient, tf.Tensor)]
-        deferred = bool(for_scaler and dense)
-        self._aggregated[_collectives.local_replica()] = not deferred, scale
-        if deferred:
-            return self.loss_scaling.spread_overflow(pairs, dense[0])
-        places = [i for i, (g, v) in enumerate(pairs) if g is not None and not _compat.owner_of(v)]
-        totals = dict(zip(places, base_sum([pairs[place] for place in places])))
-        return [totals.get(place, pair) for place, pair in enumerate(pairs)]
-
-    def apply(self, pairs: Pairs, step: BaseStep, skip_sum: bool = False) -> None:
-        """Takes one micro-batch. `skip_sum` is Keras 2's request not to sum the gradients."""
+    def apply(self, pairs: Pairs, step: BaseStep, earlier: Aggregation | None = None) -> None:
+        """Takes one micro-batch. `earlier` says what Keras 2 has done to its gradients."""
         self._check(pairs)
-        self._base_step = step
-        summed, scale = self._after_aggregation(pairs) if skip_sum else (False, None)
-        summed = summed or bool(base_step.active_updaters())
-        received = pseudo_gradients.collect(pairs, self.optimizer)
-        self._warn(pairs, received)
-
-        held = self._accumulator
-        layers = held.layers if held else JoinedLayers(list(received))
+        self._base_step, earlier = step, earlier or Aggregation()
+        if _step.current().base_steps:
+            earlier = earlier._replace(summed=True)
         weights = [(g, v) for g, v in pairs if not ownership.is_statistic(v)]
-        batch = MicroBatch(weights, None, self._weight())
-        checks, origin = [], None
-        if received and self.alarm:
-            decoded = layers.read(received)
-            checks = self.alarm.check_intact(decoded)
-            self.alarm.check_not_zeroed(decoded, received, weights)
-            origin = tf.convert_to_tensor(held.origin) if held else layers.moving_means()
-            batch = batch._replace(sums=layers.own_sums(decoded.moments, origin))
-
+        arrival, checks = self._receive(pairs, weights)
+        batch = MicroBatch(weights, arrival.sums, self._weight())
         # The sum does not wait for the checks, which on a GPU need a copy to the host.
-        sum_now = not held or not self.options.sync_after_accumulate
-        if sum_now:
-            batch = _sum_over_replicas(batch, summed)
+        if self._sums_each_micro_batch():
+            batch = _sum_over_replicas(batch, earlier.summed)
         with tf.control_dependencies(checks):
-            if not held:
-                self._update(layers, origin, batch.gradients, batch.sums)
-                return
-            if received:
-                scale = self.loss_scaling.scale() if scale is None else scale
-                units = GradientUnits(scale, batch.weight)
-                layers.remember(received, decoded, units, self.options.steps)
-            share = 1 / _collectives.replica_count()
-            held.add(batch, share if sum_now or summed else 1, share if sum_now else 1)
-            offered = held.places(v for _, v in weights)
-            certain = held.places(v for g, v in weights if g is not None)
-            self._finish(held, offered, certain, sum_now).when_due(self.options.steps)
+            if self._accumulator:
+                self._accumulate(self._accumulator, batch, arrival, earlier)
+            else:
+                self._update(arrival.layers, arrival.origin, batch.gradients, batch.sums)
+                arrival.forget_memories()
+
+    def _sums_each_micro_batch(self) -> bool:
+        return not self._accumulator or not self.options.sync_after_accumulate
+
+    def _receive(self, pairs: Pairs, weights: Pairs) -> tuple[Arrival, list[tf.Operation]]:
+        """Reads the pseudo-gradients. Also returns the checks that must precede any update."""
+        received, held = pseudo_gradients.collect(pairs, self), self._accumulator
+        self._warn(pairs, list(received))
+        if held:
+            arrival = held.layers.read(received, held.origin)
+        else:
+            arrival = JoinedLayers(list(received)).read(received, None)
+        if arrival.decoded is None or self.alarm is None:
+            return arrival, []
+        self.alarm.check_not_zeroed(arrival.decoded, received, weights)
+        return arrival, self.alarm.check_intact(arrival.decoded)
+
+    def _accumulate(
+        self, held: Accumulator, batch: MicroBatch, arrival: Arrival, earlier: Aggregation
+    ) -> None:
+        """Holds the micro-batch, and updates if it is the last."""
+        scale = self.loss_scaling.scale() if earlier.loss_scale is None else earlier.loss_scale
+        arrival.remember(GradientUnits(scale, batch.weight and batch.weight.factor), held.steps)
+        totals, share = self._sums_each_micro_batch(), 1 / _collectives.replica_count()
+        held.add(batch, share if totals or earlier.summed else 1, share if totals else 1)
+        passed = held.places(v for _, v in batch.gradients)
+        with_gradient = held.places(v for g, v in batch.gradients if g is not None)
+        self._finish(held, passed, with_gradient, totals).when_due(held.steps)
 
     def flush(self) -> None:
         if tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context():
@@ -190,6 +226,8 @@ class Updater:
                 "Gradients must be applied by each replica, but were applied in the strategy's "
                 "scope. Apply them inside `strategy.run`."
             )
+        if not tf.executing_eagerly():
+            self._traced_by.add(_compat.call_stack.calling_instance(Model) or self)
         if self._accumulator:
             self._accumulator.check_known(variable for _, variable in pairs)
         if pairs and all(gradient is None for gradient, _ in pairs):
@@ -198,43 +236,38 @@ class Updater:
                 "the model's outputs."
             )
 
-    def _warn(self, pairs: Pairs, received: Any) -> None:
+    def _warn(self, pairs: Pairs, received: list[ownership.Owner]) -> None:
+        step = _step.current()
         self.loss_scaling.warn_of_unwrapped_scaler()
-        if not base_step.active_updaters():
+        if not step.base_steps:
             pseudo_gradients.warn_of_parameters_alone(pairs)
+        if self.accumulates:
+            delivery.warn_of_other_loss(o for o in received if o.delivery.saw_other_loss)
+            if step.warn_if_accumulated:
+                step.warn_if_accumulated()
+        step.warn_if_accumulated = None
         remembering = [layer.name for layer in received if layer.accumulated]
-        if remembering and self.options.steps == 1 and not self._warned_of_memory:
+        if remembering and not self.accumulates and not self._warned_of_memory:
             self._warned_of_memory = True
-            _checks.warn(
+            _warnings.warn(
                 f"The layers {remembering} have `accumulated=True`, but the optimizer does not "
                 "accumulate, so they are merely synchronized. Give the optimizer "
                 "`gradient_accumulation_steps`, or the layers `synchronized=True` instead."
             )
-
-    def _after_aggregation(self, pairs: Pairs) -> tuple[bool, tf.Tensor | None]:
-        """Returns whether the weights' gradients are totals, and the loss scale that they had."""
-        noted = self._aggregated.pop(_collectives.local_replica(), None)
-        if not noted and _collectives.replica_count() > 1 and ownership.owners(v for _, v in pairs):
-            _checks.warn(
-                "Aggregation is skipped (`skip_gradients_aggregation` or "
-                "`experimental_aggregate_gradients`), but the statistics are pooled over the "
-                "replicas all the same. If you summed their gradients too, values are counted "
-                "more than once. Leave out those for which `is_statistic` holds."
-            )
-        return noted or (True, None)
 
     def _finish(self, held: Accumulator, *arguments: Any) -> Finish:
         update = functools.partial(self._update, held.layers, held.origin)
         return Finish(held, update, self.options.accumulation_reduction == "mean", *arguments)
 
     def _update(
-        self, layers: JoinedLayers, origin: Any, gradients: Pairs, sums: tf.Tensor | None
+        self, layers: JoinedLayers, origin: tf.Tensor, gradients: Pairs, sums: tf.Tensor | None
     ) -> None:
+        finished = self.finished_updates if any(o.momentum_warmup for o in layers.layers) else None
         if any(gradient is not None for gradient, _ in gradients):
-            with base_step.running(self), self.base_view():
+            with base_step.running(self.optimizer, self), self.base_view():
                 (self._base_step or self.optimizer.apply_gradients)(gradients)
         if sums is not None:
-            layers.update(tf.convert_to_tensor(origin), sums, self.options.bn_momentum)
+            layers.update(tf.convert_to_tensor(origin), sums, self.options.bn_momentum, finished)
 
 
 def _sum_over_replicas(batch: MicroBatch, summed: bool) -> MicroBatch:

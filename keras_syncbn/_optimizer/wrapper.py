@@ -8,8 +8,11 @@ import numpy as np
 import tensorflow as tf
 
 from keras_syncbn import _collectives, _compat, _subclassing
+from keras_syncbn._compat import Config, Optimizer
+from keras_syncbn._optimizer.alarm import assert_on_host
 from keras_syncbn._optimizer.options import NAMES, OptimizerOptions
 from keras_syncbn._optimizer.updater import Updater
+from keras_syncbn._step import Weight
 
 
 def wrap_optimizer(optimizer_class: Any, *, bn_momentum: float | None = None) -> Any:
@@ -66,7 +69,7 @@ def _option(name: str) -> property:
     return property(get, lambda self, value: self._syncbn.configure(**{name: value}))
 
 
-def _pop_options(arguments: dict[str, Any]) -> dict[str, Any]:
+def _pop_options(arguments: Config) -> Config:
     given = {name: arguments.pop(name) for name in NAMES if name in arguments}
     OptimizerOptions(**given)
     # None means "not given", and must not undo what a loss scaler's inner optimizer has.
@@ -121,7 +124,7 @@ class _OptimizerMixin(_compat.Mixin):
         """
         self._syncbn.flush()
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         return {
             **super().get_config(),
             **dataclasses.asdict(self._syncbn.options),
@@ -129,7 +132,7 @@ class _OptimizerMixin(_compat.Mixin):
         }
 
     @classmethod
-    def from_config(cls, config: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+    def from_config(cls, config: Config, *args: Any, **kwargs: Any) -> Any:
         config = {key: value for key, value in config.items() if key != _subclassing.BASE_KEY}
         options = _pop_options(config)
         return _wrap_instance(super().from_config(config, *args, **kwargs), **options)
@@ -148,19 +151,20 @@ def _checked_weight(weight: Any) -> tf.Tensor:
     if known is not None or _compat.tf_internals.in_xla():
         return weight
     valid = (weight >= 0) & (weight < np.inf)
-    with tf.control_dependencies([tf.raw_ops.Assert(condition=valid, data=[message, weight])]):
+    with tf.control_dependencies([assert_on_host(valid, message, weight)]):
         return tf.ensure_shape(weight, ())
 
 
-def _mean_weight(weight: tf.Tensor) -> tf.Tensor:
-    return _collectives.sum_on_host(weight) / _collectives.replica_count()
+def _mean_weight(weight: tf.Tensor) -> Weight:
+    mean = _collectives.sum_on_host(weight) / _collectives.replica_count()
+    return Weight(mean, mean)
 
 
 class WrappedOptimizer(_subclassing.Loader):
     """Loads a saved wrapped optimizer."""
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Any:
+    def from_config(cls, config: Config) -> Any:
         config = dict(config)
         options = _pop_options(config)
         return _wrap_instance(_subclassing.load_base(config), **options)
@@ -168,7 +172,7 @@ class WrappedOptimizer(_subclassing.Loader):
 
 @functools.cache
 def _wrap_class(base: type, bn_momentum: float | None) -> type:
-    attributes: dict[str, Any] = {"_syncbn_momentum": bn_momentum}
+    attributes: Config = {"_syncbn_momentum": bn_momentum}
     recipe = _wrap_class, (base, bn_momentum)
     if issubclass(base, _OptimizerMixin):
         if bn_momentum in (None, base._syncbn_momentum):
@@ -186,7 +190,7 @@ def _wrap_class(base: type, bn_momentum: float | None) -> type:
     return WrappedOptimizer.derive(base, mixins, recipe, _syncbn_base=base, **attributes)
 
 
-def _wrap_instance(optimizer: Any, **options: Any) -> Any:
+def _wrap_instance(optimizer: Optimizer, **options: Any) -> Any:
     if not isinstance(optimizer, _OptimizerMixin):
         variables, pending, held = _compat.optimizers.take_over(optimizer)
         updater = Updater(optimizer)
@@ -201,7 +205,7 @@ def _wrap_instance(optimizer: Any, **options: Any) -> Any:
     return optimizer
 
 
-def _share_with_inner(optimizer: Any) -> None:
+def _share_with_inner(optimizer: Optimizer) -> None:
     """A loss scaler only unscales or drops gradients, so its inner optimizer does the updating."""
     if isinstance(optimizer, _compat.optimizers.LossScaler):
         vars(optimizer)["_syncbn"] = _wrap_instance(optimizer.inner_optimizer)._syncbn

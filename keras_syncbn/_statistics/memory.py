@@ -25,7 +25,7 @@ class Memory(NamedTuple):
     gradient_count: tf.Tensor
     sum_dy: tf.Tensor
     sum_dy_xhat: tf.Tensor
-    # A backward pass that is not told its loss scale or weight infers them from the last ones.
+    # A backward pass that is not told its loss scale or weight infers them from earlier ones.
     loss_scale: tf.Tensor
     weight_per_value: tf.Tensor  # 0 if the micro-batches count equally
 
@@ -35,7 +35,7 @@ class Memory(NamedTuple):
         calls: tf.Tensor,
         sums: GradientSums,
         units: GradientUnits,
-        steps: int,
+        steps: tf.Tensor,
     ) -> Memory:
         """Merges a micro-batch in, and decays the result for the next one. All is in float64."""
         kept = Moments(self.count, self.center + self.residual, self.squares).merged_with(batch)
@@ -46,16 +46,18 @@ class Memory(NamedTuple):
             one if units.loss_scale is None else one * tf.cast(units.loss_scale, tf.float64)
         )
         weight = one if units.weight is None else one * tf.cast(units.weight, tf.float64)
+        values = self.gradient_count + batch.count
+        recent_weight = self.weight_per_value * self.gradient_count + weight * calls
         return Memory(
             kept.count * forward,
             center,
             kept.mean - center,
             kept.squares * forward,
-            (self.gradient_count + batch.count) * backward,
+            values * backward,
             (self.sum_dy + sums.sum_dy * weight / loss_scale) * backward,
             (self.sum_dy_xhat + sums.sum_dy_xhat * weight / loss_scale) * backward,
             loss_scale,
-            zero if units.weight is None else tf.math.divide_no_nan(weight * calls, batch.count),
+            zero if units.weight is None else tf.math.divide_no_nan(recent_weight, values),
         )
 
     def gradient_sums(self, count: tf.Tensor, units: GradientUnits) -> GradientSums:
@@ -79,7 +81,7 @@ class GradientUnits(NamedTuple):
 
 
 def update(
-    old: tf.Tensor, decoded: Decoded, carried: tf.Tensor, units: GradientUnits, steps: int
+    old: tf.Tensor, decoded: Decoded, carried: tf.Tensor, units: GradientUnits, steps: tf.Tensor
 ) -> tf.Tensor:
     """Returns some layers' joined memories after a micro-batch.
 

@@ -1,13 +1,31 @@
 """Which variables are a layer's statistics, and what the optimizer knows of that layer."""
 
 from collections.abc import Iterable
-from typing import Any, Protocol
+from typing import Protocol
 
 import tensorflow as tf
 
 from keras_syncbn import _compat
+from keras_syncbn._compat import Variable
 from keras_syncbn._statistics.delivery import Delivery
+from keras_syncbn._statistics.memory import Memory
 from keras_syncbn._statistics.rules import rule_of
+
+
+class HeldMemory:
+    """Holds a layer's memory where Keras does not track it, as the optimizer saves it.
+
+    The layer makes the variable all the same, because it is traced before the optimizer is built.
+    """
+
+    def __init__(self, channels: int, dtype: str) -> None:
+        shape = len(Memory._fields), channels
+        self.variable = _compat.layers.loose_variable("accumulation_memory", shape, dtype)
+
+    def clear(self) -> None:
+        with tf.init_scope():
+            for copy in _compat.components(_compat.layers.raw(self.variable)):
+                copy.assign(tf.zeros(copy.shape, copy.dtype))
 
 
 class Owner(Protocol):
@@ -15,9 +33,13 @@ class Owner(Protocol):
 
     name: str
     accumulated: bool
-    moving_mean: Any
-    carrier: Any
-    held_memory: Any
+    momentum_warmup: bool
+    updates: str
+    gamma: Variable | None
+    beta: Variable | None
+    moving_mean: Variable
+    carrier: Variable
+    held_memory: HeldMemory | None
 
     @property
     def delivery(self) -> Delivery: ...
@@ -40,28 +62,34 @@ def is_statistic(variable: object) -> bool:
     return _compat.owner_of(variable) is not None
 
 
+def names_of(layer: Owner) -> tuple[str, ...]:
+    """Names the variables of the layer's rule, and then its carrier."""
+    return (*rule_of(layer).names, "carrier")
+
+
 def statistics_of(layer: Owner) -> list[tf.Variable]:
-    """Returns the variables of the layer's rule, and then its carrier."""
-    names = (*rule_of(layer).names, "carrier")
-    return [_compat.layers.raw(getattr(layer, name)) for name in names]
+    return [_compat.layers.raw(getattr(layer, name)) for name in names_of(layer)]
 
 
-def owners(variables: Iterable[Any]) -> list[Owner]:
+def owners(variables: Iterable[Variable]) -> list[Owner]:
     """Returns the layers that these variables are statistics of, in order."""
     return list(dict.fromkeys(filter(None, map(_compat.owner_of, variables))))
 
 
-def mark_parameter(variable: Any, layer: Owner) -> None:
-    """Ties a layer's gamma or beta to the layer, whichever copy of it an optimizer is given."""
-    for part in _compat.with_components(_compat.layers.raw(variable)):
-        part.syncbn_parameter_of = layer
+def mark_parameters(layer: Owner) -> None:
+    """Ties gamma and beta to their layer, whichever copy of them an optimizer is given."""
+    for variable in (layer.gamma, layer.beta):
+        for part in (
+            () if variable is None else _compat.with_components(_compat.layers.raw(variable))
+        ):
+            part.syncbn_parameter_of = layer
 
 
-def layer_of_parameter(variable: Any) -> Owner | None:
+def layer_of_parameter(variable: Variable) -> Owner | None:
     return getattr(_compat.layers.raw(variable), "syncbn_parameter_of", None)
 
 
-def refuse_stock_optimizer(layer_name: str, _value: object = None) -> None:
+def refuse_stock_optimizer(layer_name: str) -> None:
     raise ValueError(
         f"Layer '{layer_name}' hands its batch moments to the optimizer, but this optimizer would "
         "take them for gradients. Train with `keras_syncbn.wrap_optimizer(optimizer)`, or call "

@@ -59,6 +59,7 @@ _MOST_VALUES = 2.0**34
 _MOST_CALLS = 2.0**16
 # Leading parts leave four bits of a float32 free, so the sum over a few calls is not rounded.
 _LEADING_BITS = 20
+_REMAINDER = 2.0 ** (1 - _LEADING_BITS)
 _EXACT_CALLS = 16
 # The origin is shorter, as its sum must be exact for hundreds of calls.
 _ORIGIN_BITS = 16
@@ -108,44 +109,62 @@ def decode(
     marker = rows[0] * (1 / (_MARKER * _UNIT))
     # Dividing by the marker gives the average call, whatever the factor was.
     average = Payload(*tf.unstack(tf.math.divide_no_nan(rows, marker * _UNIT)))
-    # A remainder that is larger than rounding allows holds a penalty's gradient, and is dropped.
-    limit = 2.0 ** (1 - _LEADING_BITS)
-    precise = (tf.abs(average.second_remainder) <= limit * average.second) & (
-        tf.square(average.first_remainder) <= limit**2 * average.count * average.second
-    )
-    zeros = tf.zeros_like(marker)
-    first_remainder = tf.where(precise, average.first_remainder, zeros)
-    second = average.second + tf.where(precise, average.second_remainder, zeros)
-    first = average.first + first_remainder
-    spread = second - tf.math.divide_no_nan(tf.square(first), average.count)
-
+    average, precise = _without_drowned_remainders(average)
     several = tf.equal(marker, tf.round(marker)) & (marker > 1) & (marker <= _MOST_CALLS)
-    exact = precise & several & (marker <= _EXACT_CALLS)
-    rounding = second * tf.where(exact, tf.constant(2.0**-40, tf.float64), 4 * limit)
-    rounding += _UNDERFLOW / tf.abs(marker)
-    same_mean = channels.all_in_layer(spread <= rounding)
+    between, rounding = _spread_between_calls(average, marker, precise & several)
+    same_mean = channels.all_in_layer(between <= rounding)
     calls = _count_calls(marker, several, same_mean, channels.repeat(passes))
 
-    # Scaling has rounded a single call's leading parts, and rounding them again undoes that.
     single = tf.equal(calls, 1)
-    leading = tf.stack([average.count, average.origin, average.first])
-    leading = tf.where(
-        single & channels.repeat(narrow), round_to_bits(leading, _LEADING_BITS), leading
-    )
-    count, origin, first = tf.unstack(leading)
-    mean = origin + tf.math.divide_no_nan(first + first_remainder, count)
-    squares = average.squares + tf.where(single | (spread < 0), zeros, spread)
+    count, mean = _count_and_mean(average, single & channels.repeat(narrow))
+    squares = average.squares + tf.where(single | (between < 0), tf.zeros_like(between), between)
+    altered = _is_altered(rows, average, channels) | (between < -1e3 * rounding)
+    squares = tf.where(altered, tf.constant(np.nan, tf.float64), squares * calls)
+    return Decoded(Moments(count * calls, mean, squares), calls, marker / calls, ~altered)
 
-    # Each test is False for a NaN, which comes from the data and is no fault of the user's loop.
-    altered = (
+
+def _without_drowned_remainders(call: Payload) -> tuple[Payload, tf.Tensor]:
+    """Drops remainders that are larger than rounding allows, as they hold a penalty's gradient.
+
+    Also returns where they were kept.
+    """
+    kept = (tf.abs(call.second_remainder) <= _REMAINDER * call.second) & (
+        tf.square(call.first_remainder) <= _REMAINDER**2 * call.count * call.second
+    )
+    first, second = (tf.where(kept, row, tf.zeros_like(row)) for row in call[CARRIER_ROWS:])
+    return call._replace(first_remainder=first, second_remainder=second), kept
+
+
+def _spread_between_calls(
+    average: Payload, marker: tf.Tensor, unscaled: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Returns the squared deviations of the calls' means, and how far rounding may move them."""
+    first, second = (
+        average.first + average.first_remainder,
+        average.second + average.second_remainder,
+    )
+    exact = unscaled & (marker <= _EXACT_CALLS)
+    rounding = second * tf.where(exact, tf.constant(2.0**-40, tf.float64), 4 * _REMAINDER)
+    between = second - tf.math.divide_no_nan(tf.square(first), average.count)
+    return between, rounding + _UNDERFLOW / tf.abs(marker)
+
+
+def _count_and_mean(average: Payload, single_narrow: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Scaling has rounded a single call's leading parts, and rounding them again undoes that."""
+    leading = tf.stack([average.count, average.origin, average.first])
+    leading = tf.where(single_narrow, round_to_bits(leading, _LEADING_BITS), leading)
+    count, origin, first = tf.unstack(leading)
+    return count, origin + tf.math.divide_no_nan(first + average.first_remainder, count)
+
+
+def _is_altered(rows: tf.Tensor, average: Payload, channels: Channels) -> tf.Tensor:
+    """Each test is False for a NaN, which comes from the data and is no fault of the loop."""
+    return (
         (tf.abs(average.count - _MOST_VALUES / 2) > _MOST_VALUES / 2)
         | (tf.abs(average.count - channels.first_in_layer(average.count)) > 1e-3 * average.count)
         | (average.squares < 0)
-        | (spread < -1e3 * rounding)
-        | (tf.equal(marker, 0) & tf.reduce_any(tf.abs(rows[:CARRIER_ROWS]) > 0, 0))
+        | (tf.equal(rows[0], 0) & tf.reduce_any(tf.abs(rows[:CARRIER_ROWS]) > 0, 0))
     )
-    squares = tf.where(altered, tf.constant(np.nan, tf.float64), squares * calls)
-    return Decoded(Moments(count * calls, mean, squares), calls, marker / calls, ~altered)
 
 
 def _count_calls(

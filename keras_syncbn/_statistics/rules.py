@@ -4,11 +4,13 @@ A rule names the variables that it keeps and computes their new values. It works
 the optimizer applies it to many layers at once, and a layer with `updates="call"` to itself.
 """
 
-from collections.abc import Callable
+import numbers
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from keras_syncbn._compat import Layer, Variable
 from keras_syncbn._statistics.channels import Channels
 from keras_syncbn._statistics.moments import Moments
 
@@ -16,21 +18,34 @@ from keras_syncbn._statistics.moments import Moments
 class Settings(NamedTuple):
     """What rules need from a layer. Each is a number, or an array over the channels."""
 
-    momentum: Any
-    renorm_momentum: Any
+    # The momenta are tensors, so that a new value or a variable needs no new trace of a kernel.
+    momentum: tf.Tensor
+    renorm_momentum: tf.Tensor
     epsilon: Any
     unbiased: Any
     largest: Any  # the largest value that the statistics' type can hold
 
     @classmethod
-    def of(cls, layer: Any) -> "Settings":
+    def of(cls, layer: Layer) -> "Settings":
+        largest = float(tf.as_dtype(layer.moving_mean.dtype).max)
         return cls(
-            float(layer.momentum),
-            float(getattr(layer, "renorm_momentum", 0)),
-            float(layer.epsilon),
-            getattr(layer, "unbiased", False),
-            float(tf.as_dtype(layer.moving_mean.dtype).max),
+            layer.momentum, layer.renorm_momentum, float(layer.epsilon), layer.unbiased, largest
         )
+
+
+def as_momenta(values: Sequence[float | Variable]) -> tf.Tensor:
+    """Stacks numbers and variables in float64."""
+    if all(isinstance(value, numbers.Real) for value in values):
+        return tf.constant(values, tf.float64)
+    return tf.stack(
+        [tf.cast(tf.convert_to_tensor(v, dtype_hint=tf.float64), tf.float64) for v in values]
+    )
+
+
+def warmed_up(momentum: tf.Tensor, finished_updates: tf.Tensor) -> tf.Tensor:
+    """Lowers a momentum so that the statistics follow about the last tenth of the run."""
+    updates = tf.cast(finished_updates, tf.float64)
+    return tf.minimum(momentum, updates / (updates + 9))
 
 
 class Rule(NamedTuple):
@@ -49,7 +64,7 @@ class Rule(NamedTuple):
         return tf.where(channels.all_in_layer(finite & (pooled.count > 0)), tf.stack(new), old)
 
 
-def _blend(old: tf.Tensor, new: tf.Tensor, momentum: Any) -> tf.Tensor:
+def _blend(old: tf.Tensor, new: tf.Tensor, momentum: tf.Tensor) -> tf.Tensor:
     return old * momentum + new * (1 - momentum)
 
 
@@ -92,6 +107,6 @@ RENORMALIZATION = Rule(
 )
 
 
-def rule_of(layer: Any) -> Rule:
+def rule_of(layer: Layer) -> Rule:
     """Returns the rule of a layer, stock or not, or of its options."""
     return RENORMALIZATION if getattr(layer, "renorm", False) else MOVING_AVERAGE

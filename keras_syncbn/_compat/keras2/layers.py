@@ -1,13 +1,15 @@
 """Layers and their variables in Keras 2."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
-from keras_syncbn._compat import call_stack, variables
+from keras_syncbn._compat import call_stack, hooks, variables
 from keras_syncbn._compat.keras2 import optimizers
-from keras_syncbn._compat.selection import keras
+from keras_syncbn._compat.selection import Initializer, Layer, Model, Variable, keras
+from keras_syncbn._patching import patched
 
 # This is also the base of `SyncBatchNormalization`.
 Normalization = keras.layers.BatchNormalization.__base__
@@ -15,12 +17,27 @@ Normalization = keras.layers.BatchNormalization.__base__
 BUILD_ATTRIBUTES = ("axis", "fused", "_data_format", "_param_shape")
 
 
-def raw(variable: Any) -> tf.Variable:
+class FitListener(hooks.FitListener):
+    @property
+    def _metrics(self) -> list[keras.metrics.Metric]:
+        self._note_metrics_read()
+        return self.__dict__.setdefault("_metrics", [])
+
+    @_metrics.setter
+    def _metrics(self, metrics: list[keras.metrics.Metric]) -> None:
+        self.__dict__["_metrics"] = metrics
+
+
+def value_of(variable: Variable) -> tf.Tensor:
+    return tf.convert_to_tensor(variable)
+
+
+def raw(variable: Variable) -> tf.Variable:
     """Returns the TensorFlow variable behind a weight."""
     return variable
 
 
-def add_parameter(layer: Any, name: str, channels: int) -> Any:
+def add_parameter(layer: Layer, name: str, channels: int) -> Any:
     return layer.add_weight(
         name=name,
         shape=(channels,),
@@ -33,16 +50,17 @@ def add_parameter(layer: Any, name: str, channels: int) -> Any:
 
 
 def add_statistic(
-    layer: Any,
+    layer: Layer,
     name: str,
     shape: tuple[int, ...],
-    initializer: Any,
+    initializer: Initializer,
     dtype: str,
-    refuse: Callable[[Any], None] | None,
+    refuse: Callable[[], None] | None,
 ) -> None:
     """Adds a trainable weight that calls `refuse` for a stock optimizer, or else a plain one."""
     # Only a stock optimizer applies a statistic's constraint.
-    options = {"trainable": bool(refuse), "constraint": refuse, "experimental_autocast": False}
+    constraint = None if refuse is None else lambda _: refuse()
+    options = {"trainable": bool(refuse), "constraint": constraint, "experimental_autocast": False}
     variable = layer.add_weight(name, shape, dtype, initializer, **options)
     if refuse:
         variables.mark_statistic(variable, layer)
@@ -55,32 +73,39 @@ def loose_variable(name: str, shape: tuple[int, ...], dtype: str) -> Any:
         return tf.Variable(lambda: tf.zeros(shape, dtype), trainable=False, name=name)
 
 
-def attach_weight(layer: Any, name: str, variable: Any) -> None:
+def attach_weight(layer: Layer, name: str, variable: Variable) -> None:
     setattr(layer, name, variable)
 
 
-def detach(layer: Any, name: str) -> None:
+def detach(layer: Layer, name: str) -> None:
     delattr(layer, name)
 
 
-def name_scope(layer: Any) -> str:
+def name_scope(layer: Layer) -> str:
     """Returns the TensorFlow name scope for a built layer's new variables."""
     return "".join(layer.moving_mean.name.rpartition("/")[:2])
 
 
-def set_class(layer: Any, cls: type) -> None:
+def set_class(layer: Layer, cls: type) -> None:
     object.__setattr__(layer, "__class__", cls)
 
 
-def rebind_build(layer: Any) -> None:
+def rebind_build(layer: Layer) -> None:
     """Does nothing, as Keras 2 looks `build` up on the class."""
 
 
-def in_training(layer: Any, training: Any) -> Any:
+def in_training(layer: Layer, training: Any) -> Any:
     return layer._get_training_value(training)
 
 
-def stock_optimizer_is_asking(layer: Any) -> bool:
+def check_repeatable() -> None:
+    raise ValueError(
+        "`recompute=True` needs Keras 3, because Keras 2 cannot repeat the random numbers of its "
+        "layers. Use Keras 3, or accumulate gradients with `accumulated=True`."
+    )
+
+
+def stock_optimizer_is_asking(layer: Layer) -> bool:
     """Whether an eager `minimize` of a stock optimizer is asking for the layer's statistics.
 
     It would meet their constraint only after moving the weights, and calls no other method of a
@@ -97,25 +122,20 @@ def stock_optimizer_is_asking(layer: Any) -> bool:
     return False
 
 
-def sublayers(layer: Any, recursive: bool = True) -> list[Any]:
+def sublayers(layer: Layer, recursive: bool = True) -> list[Any]:
     return list(layer._flatten_layers(include_self=False, recursive=recursive))
 
 
-def stock_weights(model: Any) -> list[Any]:
+def stock_weights(model: Model) -> list[Any]:
     """Returns a model's weights as its stock twin would list them.
 
     A Keras 2 layer lists all trainable weights of its sublayers before the others. So Keras is
     asked for the list while the statistics are filed as the stock layer files them.
     """
-    names = ("_trainable_weights", "_non_trainable_weights")
-    owners = set(map(variables.owner_of, model.weights)) - {None}
-    before = {layer: {name: vars(layer)[name] for name in names} for layer in owners}
-    try:
-        for layer, lists in before.items():
-            trainable, others = lists.values()
-            moving = [w for w in trainable if variables.owner_of(w) and w is not layer.carrier]
-            vars(layer).update(zip(names, (variables.weights_among(trainable), moving + others)))
+    with contextlib.ExitStack() as stack:
+        for layer in set(map(variables.owner_of, model.weights)) - {None}:
+            own = layer._trainable_weights
+            moving = [w for w in own if variables.owner_of(w) and w is not layer.carrier]
+            stack.enter_context(patched(layer, "_trainable_weights", variables.weights_among))
+            stack.enter_context(patched(layer, "_non_trainable_weights", moving.__add__))
         return model.weights
-    finally:
-        for layer, lists in before.items():
-            vars(layer).update(lists)

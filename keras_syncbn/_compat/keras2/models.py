@@ -2,13 +2,15 @@
 
 import contextlib
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
 from keras_syncbn._compat import selection
-from keras_syncbn._compat.hooks import Mixin
-from keras_syncbn._compat.selection import keras
+from keras_syncbn._compat.hooks import LossHooks, Mixin
+from keras_syncbn._compat.selection import Config, Layer, Model, Nest, Optimizer, keras
+from keras_syncbn._compat.tf_internals import ops_are_deterministic
 
 # The configs of these classes list their layers.
 TRANSPARENT = (keras.Sequential, selection.internal("engine.functional").Functional)
@@ -16,17 +18,13 @@ _LossesContainer: Any = selection.internal("engine.compile_utils").LossesContain
 
 
 class TrainingHooks(Mixin):
-    """Calls the model's `_syncbn_end_epoch`. Keras 2's own steps work under any strategy."""
+    """Keras 2's own steps work under any strategy."""
 
     @keras.Model.jit_compile.getter
     def jit_compile(self) -> Any:
         """Keras asks while it traces a step, which it must not compile for several replicas."""
         hidden = tf.inside_function() and self.distribute_strategy.num_replicas_in_sync > 1
         return self._jit_compile and not hidden
-
-    def _validate_and_get_metrics_result(self, logs: Any) -> Any:
-        self._syncbn_end_epoch()
-        return super()._validate_and_get_metrics_result(logs)
 
 
 class _HookedLosses(_LossesContainer):
@@ -44,11 +42,12 @@ class _HookedLosses(_LossesContainer):
         self._losses: list[Any] = [loss and hook(loss) for loss in self._losses]
 
     @tf.autograph.experimental.do_not_convert
-    def __call__(self, *args: Any, **kwargs: Any) -> tf.Tensor:
-        return self.syncbn_hooks.total_loss(functools.partial(super().__call__, *args, **kwargs))
+    def __call__(self, y_true: Nest, y_pred: Nest, *args: object, **kwargs: object) -> tf.Tensor:
+        compute = functools.partial(super().__call__, y_true, y_pred, *args, **kwargs)
+        return self.syncbn_hooks.total_loss(compute, y_pred)
 
 
-def hook_losses(model: Any, hooks: Any) -> None:
+def hook_losses(model: Model, hooks: LossHooks) -> None:
     """Lets `hooks` wrap the losses of a compiled model, now or when they are built."""
     if type(losses := model.compiled_loss) is _LossesContainer:
         losses.__class__ = _HookedLosses
@@ -57,42 +56,76 @@ def hook_losses(model: Any, hooks: Any) -> None:
             losses.hook_outputs()
 
 
-def wants_jit(model: Any) -> bool:
-    return bool(model._jit_compile)
+def spare_losses(model: Model, hooks: LossHooks) -> Callable[..., tf.Tensor] | None:
+    """Returns the compiled losses with trackers of their own, or None if the model has none."""
+    if (own := model.compiled_loss) is None or own._user_losses is None:
+        return None
+    losses = _HookedLosses(own._user_losses, own._user_loss_weights, own._output_names)
+    losses.syncbn_hooks = hooks
+    return losses
 
 
-def added_losses(layer: Any) -> list[tf.Tensor]:
+def mixes_rows(loss: object) -> bool:
+    """Returns False, as all of Keras 2's own losses take each row alone."""
+    return False
+
+
+def loss_object(loss: object) -> keras.losses.Loss:
+    """Turns a loss's name or function into a `Loss`."""
+    return _LossesContainer(None)._get_loss_object(loss)
+
+
+def as_dataset(
+    model: Model, data: tuple[Nest, ...], batch_size: int | None
+) -> tuple[tf.data.Dataset, int | None]:
+    """Reads the inputs, targets and weights as `fit` does. Also returns the number of batches."""
+    x, y, weights = keras.utils.unpack_x_y_sample_weight(data)
+    kind = selection.internal("engine.data_adapter").select_data_adapter(x, y)
+    adapter = kind(x, y, sample_weights=weights, batch_size=batch_size, model=model, steps=None)
+    return adapter.get_dataset(), adapter.get_size()
+
+
+def is_swapping(callback: keras.callbacks.Callback) -> bool | None:
+    """Returns None, as Keras 2 has no callback that puts the averaged weights into the model."""
+    return None
+
+
+def wants_jit(model: Model) -> bool:
+    return bool(model._jit_compile) and not ops_are_deterministic()
+
+
+def added_losses(layer: Layer) -> list[tf.Tensor]:
     """Returns the list in which the layer collects what `add_loss` is given in a call."""
     return layer._eager_losses
 
 
-def keeping_added_losses(model: Any) -> contextlib.AbstractContextManager[None]:
+def keeping_added_losses(model: Model) -> contextlib.AbstractContextManager[None]:
     """Does nothing, as Keras 2 collects each replica's `add_loss` apart."""
     return contextlib.nullcontext()
 
 
-def log_first_replica(model: Any) -> None:
+def log_first_replica(model: Model) -> None:
     """Keeps Keras from adding up the workers' logs, each of which covers all replicas already."""
     if model.distribute_reduction_method == "auto":
         model.distribute_reduction_method = "first"
 
 
-def compile_from_config(model: Any, config: dict[str, Any]) -> None:
+def compile_from_config(model: Model, config: Config) -> None:
     """Does what Keras's method does, which declines to run if a class overrides `compile`."""
     model.compile(**keras.utils.deserialize_keras_object(config))
     if isinstance(model.optimizer, keras.optimizers.Optimizer) and model.built:
         model.optimizer.build(model.trainable_variables)
 
 
-def resolve_optimizer(optimizer: Any) -> Any:
+def resolve_optimizer(optimizer: Optimizer) -> Any:
     return tf.nest.map_structure(keras.optimizers.get, optimizer)
 
 
-def forget_traces(model: Any) -> None:
+def forget_traces(model: Model) -> None:
     model._reset_compile_cache()
 
 
-def uncompile(model: Any) -> None:
+def uncompile(model: Model) -> None:
     forget_traces(model)
     for name in ("_compile_config", "loss"):
         if name in vars(model):
@@ -101,5 +134,5 @@ def uncompile(model: Any) -> None:
     model.optimizer = model.compiled_loss = model.compiled_metrics = None
 
 
-def steps_per_execution(model: Any) -> int:
+def steps_per_execution(model: Model) -> int:
     return int(model._steps_per_execution.numpy())

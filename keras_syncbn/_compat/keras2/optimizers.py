@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from keras_syncbn import _step, _warnings
 from keras_syncbn._compat import tf_internals
-from keras_syncbn._compat.hooks import Interceptor, Mixin, Pairs
-from keras_syncbn._compat.selection import keras
-from keras_syncbn._compat.variables import weights_among
+from keras_syncbn._compat.hooks import BaseStep, Interceptor, LossScaleListener, Mixin, Pair, Pairs
+from keras_syncbn._compat.selection import Optimizer, Variable, keras
+from keras_syncbn._compat.variables import owner_of, weights_among
 
 _Legacy = keras.optimizers.legacy.Optimizer
 LossScaler = keras.mixed_precision.LossScaleOptimizer
@@ -21,36 +22,84 @@ class _Hooks(Mixin):
 
     _syncbn: Interceptor
 
-    def _aggregate(self, pairs: Iterable[tuple[Any, Any]], base: Callable[..., Any]) -> Any:
-        if self._syncbn.in_base_step():
-            return base(pairs)
-        return self._syncbn.aggregate(list(pairs), base)
+    def _aggregate(self, given: Iterable[Pair], base_sum: Callable[[Pairs], Pairs]) -> Pairs:
+        """Sums the gradients, and notes for `_intercept` what it did.
 
-    def _intercept(self, pairs: Pairs, skip_sum: bool, base_step: Callable[..., Any]) -> Any:
+        It never sums pseudo-gradients, which would round them. For a loss scaler it sums nothing,
+        so that an accumulated update still communicates only once.
+        """
+        pairs, scaling = list(given), self._syncbn.loss_scaling
+        if self._syncbn.in_base_step():
+            return base_sum(pairs)
+        scaling.note_passed(pairs)
+        scale = scaling.scale() if _is_inside_scaler(self) else None
+        if scale is not None:
+            pairs = _with_payload_restored(pairs, scale)
+        dense = [i for i, (gradient, _) in enumerate(pairs) if isinstance(gradient, tf.Tensor)]
+        deferred = bool(_is_inside_scaler(self) and dense)
+        _step.current().aggregations[self._syncbn] = _step.Aggregation(not deferred, scale)
+        if deferred:
+            return _with_shared_overflow(pairs, dense[0], scaling)
+        places = [i for i, (g, v) in enumerate(pairs) if g is not None and not owner_of(v)]
+        totals = dict(zip(places, base_sum([pairs[place] for place in places])))
+        return [totals.get(place, pair) for place, pair in enumerate(pairs)]
+
+    def _intercept(self, pairs: Pairs, skip_sum: bool, base_step: BaseStep) -> object:
         if self._syncbn.in_base_step():
             return base_step(pairs)
         with tf.init_scope():
             self._build_on([variable for _, variable in pairs])
-        self._syncbn.apply(pairs, base_step, skip_sum)
+        self._syncbn.apply(pairs, base_step, self._earlier_sum(pairs) if skip_sum else None)
         return self.iterations
+
+    def _earlier_sum(self, pairs: Pairs) -> _step.Aggregation:
+        noted = _step.current().aggregations.pop(self._syncbn, None)
+        several = tf.distribute.get_strategy().num_replicas_in_sync > 1
+        if not noted and several and any(owner_of(variable) for _, variable in pairs):
+            _warnings.warn(
+                "Aggregation is skipped (`skip_gradients_aggregation` or "
+                "`experimental_aggregate_gradients`), but the statistics are pooled over the "
+                "replicas all the same. If you summed their gradients too, values are counted "
+                "more than once. Leave out those for which `is_statistic` holds."
+            )
+        return noted or _step.Aggregation(summed=True)
+
+
+def _with_payload_restored(pairs: Pairs, scale: tf.Tensor) -> Pairs:
+    """Undoes the division by the loss scale, which Keras 2 applies to pseudo-gradients too."""
+    return [
+        (g * tf.cast(scale, g.dtype) if g is not None and owner_of(v) else g, v) for g, v in pairs
+    ]
+
+
+def _with_shared_overflow(pairs: Pairs, place: int, scaling: LossScaleListener) -> Pairs:
+    """Puts NaN in the gradient at `place` if any replica has overflowed.
+
+    The scaler would learn of an overflow from the sum, which is not taken until later.
+    """
+    values = [getattr(gradient, "values", gradient) for gradient, _ in pairs]
+    finite = [tf.reduce_all(tf.math.is_finite(value)) for value in values if value is not None]
+    gradient, variable = pairs[place]
+    marked = tf.where(scaling.all_finite(tf.reduce_all(finite)), gradient, float("nan"))
+    return [*pairs[:place], (marked, variable), *pairs[place + 1 :]]
 
 
 class _CurrentHooks(_Hooks):
-    def build(self, var_list: Sequence[Any]) -> None:
+    def build(self, var_list: Sequence[Variable]) -> None:
         super().build(weights_among(var_list))
         self._syncbn.build(var_list)
 
-    def _build_on(self, variables: Sequence[Any]) -> None:
+    def _build_on(self, variables: Sequence[Variable]) -> None:
         self.build(variables)
 
     @tf.autograph.experimental.do_not_convert
-    def aggregate_gradients(self, grads_and_vars: Iterable[tuple[Any, Any]]) -> Any:
+    def aggregate_gradients(self, grads_and_vars: Iterable[Pair]) -> Any:
         return self._aggregate(grads_and_vars, super().aggregate_gradients)
 
     @tf.autograph.experimental.do_not_convert
     def apply_gradients(
         self,
-        grads_and_vars: Iterable[tuple[Any, Any]],
+        grads_and_vars: Iterable[Pair],
         name: str | None = None,
         skip_gradients_aggregation: bool = False,
         experimental_aggregate_gradients: bool = True,
@@ -64,27 +113,29 @@ class _CurrentHooks(_Hooks):
     def load_own_variables(self, store: Any) -> None:
         # An additive variable divides what it is assigned, which an HDF5 data set cannot be.
         super().load_own_variables({key: np.asarray(value) for key, value in store.items()})
+        for variable in self.variables:
+            variable.syncbn_just_loaded = True
 
-    def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
+    def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
         super().finalize_variable_values(weights_among(var_list))
 
 
 class _LegacyHooks(_Hooks):
-    def _create_all_weights(self, var_list: Sequence[Any]) -> None:
+    def _create_all_weights(self, var_list: Sequence[Variable]) -> None:
         super()._create_all_weights(weights_among(var_list))
         self._syncbn.build(var_list)
 
-    def _build_on(self, variables: Sequence[Any]) -> None:
+    def _build_on(self, variables: Sequence[Variable]) -> None:
         self._create_all_weights(variables)
 
     @tf.autograph.experimental.do_not_convert
-    def _aggregate_gradients(self, grads_and_vars: Iterable[tuple[Any, Any]]) -> Any:
+    def _aggregate_gradients(self, grads_and_vars: Iterable[Pair]) -> Any:
         return self._aggregate(grads_and_vars, super()._aggregate_gradients)
 
     @tf.autograph.experimental.do_not_convert
     def apply_gradients(
         self,
-        grads_and_vars: Iterable[tuple[Any, Any]],
+        grads_and_vars: Iterable[Pair],
         name: str | None = None,
         experimental_aggregate_gradients: bool = True,
         **kwargs: Any,
@@ -116,7 +167,7 @@ def is_factory(cls: type) -> bool:
     return cls is LossScaler
 
 
-def may_intercept(optimizer: Any) -> bool:
+def may_intercept(optimizer: Optimizer) -> bool:
     """Returns False if the optimizer would surely take the statistics for weights."""
     inner = getattr(optimizer, "inner_optimizer", optimizer)
     delegates = [spec["optimizer"] for spec in getattr(inner, "optimizer_specs", ())]
@@ -125,7 +176,7 @@ def may_intercept(optimizer: Any) -> bool:
     )
 
 
-def summing_method(optimizer: Any) -> tuple[str, bool]:
+def summing_method(optimizer: Optimizer) -> tuple[str, bool]:
     """Names the method that sums gradients over replicas, and says whether it is Keras's own."""
     cls = getattr(optimizer, "_syncbn_base", type(optimizer))
     if not isinstance(optimizer, _Legacy):
@@ -140,23 +191,23 @@ def summing_method(optimizer: Any) -> tuple[str, bool]:
     )
 
 
-def loss_scale(optimizer: Any, scaler: Any) -> Any:
+def loss_scale(optimizer: Optimizer, scaler: Optimizer) -> Any:
     """Returns the factor on the loss of the current step, or None if it is not known."""
     if scaler is not None:
         return scaler.loss_scale
-    if not is_inside_scaler(optimizer):
+    if not _is_inside_scaler(optimizer):
         return None
     # A dynamic scaler saves its state with its inner optimizer.
     state = tf.train.TrackableView.children(optimizer).get("loss_scale")
     return None if state is None else state.current_loss_scale
 
 
-def is_inside_scaler(optimizer: Any) -> bool:
+def _is_inside_scaler(optimizer: Optimizer) -> bool:
     """Whether a scaler has this optimizer sum the gradients first, to look for an overflow."""
     return getattr(optimizer, "_is_wrapped_by_loss_scale_optimizer", False)
 
 
-def new_state(optimizer: Any, name: str, shape: Any, dtype: tf.DType, additive: bool) -> Any:
+def new_state(optimizer: Optimizer, name: str, shape: Any, dtype: tf.DType, additive: bool) -> Any:
     """Makes a variable of zeros. An additive one is saved as the sum of the replicas' copies."""
     local = {
         "synchronization": tf.VariableSynchronization.ON_READ,
@@ -167,7 +218,7 @@ def new_state(optimizer: Any, name: str, shape: Any, dtype: tf.DType, additive: 
     )
 
 
-def save_with(optimizer: Any, name: str, variable: Any) -> None:
+def save_with(optimizer: Optimizer, name: str, variable: Variable) -> None:
     """Adds a variable to the end of the optimizer's saved state."""
     if isinstance(optimizer, _Legacy):
         optimizer._weights.append(variable)
@@ -176,7 +227,23 @@ def save_with(optimizer: Any, name: str, variable: Any) -> None:
         optimizer._variables.append(variable)
 
 
-def take_over(optimizer: Any) -> tuple[list[Any], int, Pairs]:
+def was_just_loaded(variable: Variable) -> bool:
+    """Tells a layer, once, that its optimizer has loaded the variable from the same file."""
+    return vars(variable).pop("syncbn_just_loaded", False)
+
+
+def stop_saving(optimizer: Optimizer, name: str, variable: Variable) -> None:
+    """Undoes `save_with`."""
+    saved = optimizer._weights if isinstance(optimizer, _Legacy) else optimizer._variables
+    kept = [other for other in saved if other is not variable]
+    if isinstance(optimizer, _Legacy):
+        optimizer._weights = kept
+        tf.__internal__.tracking.AutoTrackable._delete_tracking(optimizer, name)
+    else:
+        optimizer._variables = kept
+
+
+def take_over(optimizer: Optimizer) -> tuple[list[Any], int, Pairs]:
     """Readies an optimizer that may have been in use for being wrapped.
 
     Keras 2 keeps no list of its variables and does not accumulate, so there is nothing to return.
@@ -189,6 +256,6 @@ def take_over(optimizer: Any) -> tuple[list[Any], int, Pairs]:
     return [], 0, []
 
 
-def is_overwritten(variable: Any) -> bool:
+def is_overwritten(variable: Variable) -> bool:
     """Whether the variable's gradient is its new value, which Keras 2 does not have."""
     return False

@@ -1,50 +1,91 @@
 """Layers and their variables in Keras 3."""
 
+import concurrent.futures
 import functools
 import inspect
-import itertools
 from collections.abc import Callable
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from keras_syncbn._compat import call_stack, variables
+from keras_syncbn._compat import call_stack, hooks, variables
+from keras_syncbn._compat.selection import (
+    Initializer,
+    Layer,
+    Model,
+    Variable,
+    unsupported,
+)
 
 Normalization = keras.layers.BatchNormalization
 # The stock layer's `build` derives these attributes from the input shape.
 BUILD_ATTRIBUTES = ("_reduction_axes",)
 
 
+class FitListener(hooks.FitListener):
+    @property
+    def metrics(self) -> list[keras.metrics.Metric]:
+        self._note_metrics_read()
+        return super().metrics
+
+
 class _Statistic(keras.Variable):
-    """A trainable variable that refuses a stock optimizer.
+    """A trainable variable that refuses a stock optimizer, as does the TensorFlow one behind it.
 
     It is marked `overwrite_with_gradient`, so it gets no slots and no loss scale, and a stock
     optimizer assigns it before it changes any weight.
     """
 
-    def __init__(
-        self, layer: Any, refuse: Callable[[Any], None], *args: Any, **kwargs: Any
-    ) -> None:
-        variables.mark_statistic(self, layer)
-        self.refuse = refuse
+    def __init__(self, layer: Layer, refuse: Callable[[], None], *args: Any, **kwargs: Any) -> None:
+        self._syncbn_guard = functools.partial(_refuse_optimizer, refuse)
+        self._protect(self, layer)
         super().__init__(*args, **kwargs)
         self.overwrite_with_gradient = True
 
-    def _initialize(self, value: Any) -> None:
+    def _initialize(self, value: tf.Tensor) -> None:
         super()._initialize(value)
-        variables.mark_statistic(self._value, variables.owner_of(self))
+        for part in dict.fromkeys(part.ref() for part in variables.with_components(self._value)):
+            self._protect(part.deref(), variables.owner_of(self))
+            part.deref().overwrite_with_gradient = True
 
-    def assign(self, value: Any) -> Any:
-        # An assignment by anyone else, such as an EMA teacher, is fine and looks just the same.
-        # Only the caller tells them apart. A constraint would run after the weights have moved.
-        caller = next(itertools.islice(call_stack.frames(), 1, None))
-        if isinstance(caller.f_locals.get("self"), keras.optimizers.Optimizer):
-            self.refuse(value)
-        return super().assign(value)
+    def _protect(self, variable: Variable, layer: Layer) -> None:
+        variables.mark_statistic(variable, layer)
+        variables.before_assign(variable, self._syncbn_guard)
 
 
-def raw(variable: Any) -> tf.Variable:
+def _refuse_optimizer(refuse: Callable[[], None]) -> None:
+    # An assignment by anyone else, such as an EMA teacher, is fine and looks just the same.
+    # Only the caller tells them apart. A constraint would run after the weights have moved.
+    ours = (__name__, variables.__name__)
+    caller = next(f for f in call_stack.frames() if f.f_globals.get("__name__") not in ours)
+    if isinstance(caller.f_locals.get("self"), keras.optimizers.Optimizer):
+        refuse()
+
+
+@functools.cache
+def _check_refusal() -> None:
+    """Tries a stock optimizer on a statistic, in a thread that has no strategy and no graph."""
+    refusals = []
+
+    def attempt() -> None:
+        variable = _Statistic(None, lambda: refusals.append(True), "zeros", (), name="trial")
+        keras.optimizers.SGD().apply([tf.ones(())], [variable])
+
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        pool.submit(attempt).result()
+    if not refusals:
+        raise unsupported("its optimizers would overwrite the moving statistics unnoticed")
+
+
+def value_of(variable: Variable) -> tf.Tensor:
+    """Reads a weight, or what a `StatelessScope` holds in its place."""
+    return tf.convert_to_tensor(
+        variable.value if isinstance(variable, keras.Variable) else variable
+    )
+
+
+def raw(variable: Variable) -> tf.Variable:
     """Returns the TensorFlow variable behind a weight."""
     if not isinstance(variable, keras.Variable):
         return variable
@@ -52,7 +93,7 @@ def raw(variable: Any) -> tf.Variable:
     return variable.value if variable._value is None else variable._value
 
 
-def add_parameter(layer: Any, name: str, channels: int) -> Any:
+def add_parameter(layer: Layer, name: str, channels: int) -> Any:
     return layer.add_weight(
         name=name,
         shape=(channels,),
@@ -64,16 +105,17 @@ def add_parameter(layer: Any, name: str, channels: int) -> Any:
 
 
 def add_statistic(
-    layer: Any,
+    layer: Layer,
     name: str,
     shape: tuple[int, ...],
-    initializer: Any,
+    initializer: Initializer,
     dtype: str,
-    refuse: Callable[[Any], None] | None,
+    refuse: Callable[[], None] | None,
 ) -> None:
     """Adds a trainable weight that calls `refuse` for a stock optimizer, or else a plain one."""
     options = {"autocast": False, "name": name}
     if refuse:
+        _check_refusal()
         # It is trainable at birth in a frozen layer too, as a TensorFlow variable cannot thaw.
         variable = _Statistic(layer, refuse, initializer, shape, dtype, **options)
     else:
@@ -86,7 +128,7 @@ def loose_variable(name: str, shape: tuple[int, ...], dtype: str) -> Any:
     return keras.Variable("zeros", shape, dtype, trainable=False, autocast=False, name=name)
 
 
-def attach_weight(layer: Any, name: str, variable: Any) -> None:
+def attach_weight(layer: Layer, name: str, variable: Variable) -> None:
     locked, layer._tracker.locked = layer._tracker.locked, False
     layer._track_variable(variable)
     setattr(layer, name, variable)
@@ -94,23 +136,23 @@ def attach_weight(layer: Any, name: str, variable: Any) -> None:
     variable._path = f"{layer.path or layer.name}/{name}"
 
 
-def detach(layer: Any, name: str) -> None:
+def detach(layer: Layer, name: str) -> None:
     """Works like `delattr`, which in Keras 3 also runs the garbage collector and is very slow."""
     if isinstance(value := vars(layer).pop(name), keras.Variable):
         layer._untrack_variable(value)
     layer._delete_tracking(name)
 
 
-def name_scope(layer: Any) -> str:
+def name_scope(layer: Layer) -> str:
     """Returns the TensorFlow name scope for a built layer's new variables."""
     return ""
 
 
-def set_class(layer: Any, cls: type) -> None:
+def set_class(layer: Layer, cls: type) -> None:
     object.__setattr__(layer, "__class__", cls)
 
 
-def rebind_build(layer: Any) -> None:
+def rebind_build(layer: Layer) -> None:
     """Replaces the `build` that Keras binds to each instance, which is still the old class's."""
     method = type(layer).build.__get__(layer)
 
@@ -123,20 +165,24 @@ def rebind_build(layer: Any) -> None:
     vars(layer)["build"] = build
 
 
-def in_training(layer: Any, training: Any) -> Any:
+def in_training(layer: Layer, training: Any) -> Any:
     return training if layer.trainable else False
 
 
-def stock_optimizer_is_asking(layer: Any) -> bool:
+def check_repeatable() -> None:
+    """Does nothing, as Keras 3 draws its random numbers from seeds, and so can repeat them."""
+
+
+def stock_optimizer_is_asking(layer: Layer) -> bool:
     """Whether to refuse in the backward pass. Keras 3 need not, as `_Statistic` does in time."""
     return False
 
 
-def sublayers(layer: Any, recursive: bool = True) -> list[Any]:
+def sublayers(layer: Layer, recursive: bool = True) -> list[Any]:
     return list(layer._flatten_layers(include_self=False, recursive=recursive))
 
 
-def stock_weights(model: Any) -> list[Any]:
+def stock_weights(model: Model) -> list[Any]:
     """Returns a model's weights as its stock twin would list them."""
     owned = ((weight, variables.owner_of(weight)) for weight in model.weights)
     return [weight for weight, owner in owned if owner is None or weight is not owner.carrier]

@@ -7,7 +7,8 @@ import keras
 import tensorflow as tf
 
 from keras_syncbn._compat import call_stack
-from keras_syncbn._compat.hooks import Interceptor, Mixin, Pairs
+from keras_syncbn._compat.hooks import Interceptor, Mixin, Pair, Pairs
+from keras_syncbn._compat.selection import Optimizer, Variable
 from keras_syncbn._compat.variables import owner_of, scope_of, weights_among
 
 OPTIMIZERS = (keras.optimizers.Optimizer,)
@@ -36,7 +37,7 @@ class _Hooks(Mixin):
             return super().iterations
 
     @tf.autograph.experimental.do_not_convert
-    def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Any]], **kwargs: Any) -> Any:
+    def apply_gradients(self, grads_and_vars: Iterable[Pair], **kwargs: Any) -> Any:
         base = super().apply_gradients
         if self._syncbn.in_base_step():
             return base(grads_and_vars, **kwargs)
@@ -69,7 +70,7 @@ class _Hooks(Mixin):
         if scaler := call_stack.calling_instance(LossScaler):
             self._syncbn.loss_scaling.meet_scaler(scaler, isinstance(scaler, _ScalerHooks))
 
-    def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
+    def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
         with self._syncbn.base_view():
             super().finalize_variable_values(weights_among(var_list))
 
@@ -79,7 +80,7 @@ class _ScalerHooks(Mixin):
 
     _syncbn: Interceptor
 
-    def build(self, var_list: Sequence[Any]) -> None:
+    def build(self, var_list: Sequence[Variable]) -> None:
         with self._syncbn.base_view():
             super().build(var_list)
 
@@ -88,7 +89,7 @@ class _ScalerHooks(Mixin):
         if trainable_variables is not None:
             _build_once(self, list(trainable_variables))
         variables = self._syncbn.variables if trainable_variables is None else trainable_variables
-        self._syncbn.loss_scaling.note_offered(list(zip(grads, variables)))
+        self._syncbn.loss_scaling.note_passed(list(zip(grads, variables)))
         super().apply(grads, trainable_variables)
 
     def check_finite(self, grads: Sequence[Any]) -> tf.Tensor:
@@ -120,7 +121,7 @@ class _PaddedAverages(_Hooks):
         self.__dict__[_AVERAGES] = averages
 
 
-def _build_once(optimizer: Any, variables: list[Any]) -> None:
+def _build_once(optimizer: Optimizer, variables: list[Variable]) -> None:
     """Builds outside the graph and for all replicas, as some optimizers assign their new slots."""
 
     def build(_: tf.distribute.Strategy) -> None:
@@ -142,25 +143,26 @@ def is_factory(cls: type) -> bool:
     return False
 
 
-def summing_method(optimizer: Any) -> tuple[str, bool]:
+def may_intercept(optimizer: Optimizer) -> bool:
+    """Returns False if the optimizer would surely take the statistics for weights."""
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    return any(isinstance(each, _Hooks) for each in (inner, *getattr(inner, "optimizers", ())))
+
+
+def summing_method(optimizer: Optimizer) -> tuple[str, bool]:
     """Names the method that sums gradients over replicas, and says whether it is Keras's own."""
     name = "_all_reduce_sum_gradients"
     return name, getattr(type(optimizer), name) is getattr(keras.optimizers.Optimizer, name)
 
 
-def loss_scale(optimizer: Any, scaler: Any) -> Any:
+def loss_scale(optimizer: Optimizer, scaler: Optimizer) -> Any:
     """Returns the factor on the loss of the current step, or None if it has none."""
     if scaler is None:
         return optimizer.loss_scale_factor
     return scaler.dynamic_scale.value if scaler.built else scaler.initial_scale
 
 
-def is_inside_scaler(optimizer: Any) -> bool:
-    """Whether a scaler has this optimizer sum the gradients first, which only Keras 2's does."""
-    return False
-
-
-def new_state(optimizer: Any, name: str, shape: Any, dtype: tf.DType, additive: bool) -> Any:
+def new_state(optimizer: Optimizer, name: str, shape: Any, dtype: tf.DType, additive: bool) -> Any:
     """Makes a variable of zeros. An additive one is saved as the sum of the replicas' copies."""
     local = {"synchronization": "on_read", "aggregation": "sum"} if additive else {}
     with keras.name_scope(optimizer.name):
@@ -169,12 +171,22 @@ def new_state(optimizer: Any, name: str, shape: Any, dtype: tf.DType, additive: 
         )
 
 
-def save_with(optimizer: Any, name: str, variable: Any) -> None:
+def save_with(optimizer: Optimizer, name: str, variable: Variable) -> None:
     """Adds a variable to the end of the optimizer's saved state."""
     optimizer._track_variable(variable)
 
 
-def take_over(optimizer: Any) -> tuple[list[Any], int, Pairs]:
+def was_just_loaded(variable: Variable) -> bool:
+    """Returns False, as Keras 3 loads a file's optimizer only after its layers."""
+    return False
+
+
+def stop_saving(optimizer: Optimizer, name: str, variable: Variable) -> None:
+    """Undoes `save_with`."""
+    optimizer._untrack_variable(variable)
+
+
+def take_over(optimizer: Optimizer) -> tuple[list[Any], int, Pairs]:
     """Readies an optimizer that may have been in use for being wrapped.
 
     Returns the variables that it was built on, and the number of micro-batches and the gradients
@@ -209,13 +221,13 @@ def take_over(optimizer: Any) -> tuple[list[Any], int, Pairs]:
     return variables, pending, [(a.value, v) for a, v in held if owner_of(v) is None]
 
 
-def _was_refused(optimizer: Any) -> bool:
+def _was_refused(optimizer: Optimizer) -> bool:
     """Whether a stock optimizer was built on statistics, and has never finished a step."""
     inner = optimizer.inner_optimizer if isinstance(optimizer, LossScaler) else optimizer
     on_statistics = inner.built and any(map(owner_of, inner._trainable_variables))
     return on_statistics and not int(inner._iterations.numpy())
 
 
-def is_overwritten(variable: Any) -> bool:
+def is_overwritten(variable: Variable) -> bool:
     """Whether the variable's gradient is its new value, as for the scales of float8 training."""
     return getattr(variable, "overwrite_with_gradient", False)

@@ -1,0 +1,1 @@
+"""Changes a model that exists already, and saves those changes with it."""

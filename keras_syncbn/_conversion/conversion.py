@@ -1,0 +1,241 @@
+"""`prepare`, and its parts `convert` and `wrap_model`, and `revert`."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from keras_syncbn import _arguments, _compat
+from keras_syncbn._compat import Config, Layer, Model, Variable, keras
+from keras_syncbn._conversion import (  # noqa: F401
+    fused_activations,
+    holders,
+    serialization,
+    swapping,
+    weight_files,
+)
+from keras_syncbn._fit.wrapped_model import updaters_of
+from keras_syncbn._layer import layer_search
+from keras_syncbn._layer.layer import BatchNormReplica
+from keras_syncbn._layer.options import NAMES, LayerOptions
+
+AnyModel = TypeVar("AnyModel", bound=keras.Model)
+
+
+def prepare(model: AnyModel, **options: Any) -> AnyModel:
+    """Readies a built model to train as on the whole batch, in place.
+
+    It is `wrap_model(convert(model, **options))`, with `fuse=True` and `momentum_warmup=True`
+    unless they are given or excluded. It also takes a model without batch normalization.
+
+    Returns:
+        The model. If it was compiled it still is, and its optimizer keeps its slots and its
+        `iterations`, so a run can switch over in the middle.
+
+    Example:
+        >>> model = keras.Sequential([keras.Input((3,)), keras.layers.BatchNormalization()])
+        >>> prepare(model, accumulated=True).layers[0].momentum_warmup
+        True
+    """
+    layer_search.check_built("prepare", model)
+    layers = layer_search.normalizations(model)
+
+    def with_defaults(layer: Layer) -> Config:
+        updates = options.get("updates", vars(layer).get("updates"))
+        return {"fuse": True, "momentum_warmup": updates != "call", **options}
+
+    apply = _planned("prepare", model, layers, with_defaults, options)
+    # The optimizers are wrapped first, while the variables that they were built on still exist.
+    serialization.wrap(model)
+    apply()
+    _uncompile_parts(model, layers)
+    serialization.wrap(model)
+    for updater in updaters_of(model):
+        updater.follow_conversion(model.trainable_weights)
+    return model
+
+
+def convert(model: AnyModel, **layer_options: Any) -> AnyModel:
+    """Makes every `BatchNormalization` of a built model a `BatchNormReplica`, in place.
+
+    Predictions, weights, names, sharing and `trainable` flags are kept. If any layer cannot be
+    converted, nothing changes. Weight files then go both ways between the model and a stock one.
+
+    Args:
+        model: A Functional, Sequential or subclassed model, nested to any depth.
+        **layer_options: For every layer: `synchronized`, `group_size`, `weighting`,
+            `virtual_batch_size`, `unbiased`, `updates`, `accumulated`, `fuse`, `momentum_warmup`,
+            `renorm`, `renorm_clipping`, `renorm_momentum`, `momentum` or `epsilon`. For the whole
+            model: `recompute`.
+
+    With `fuse=True`, an activation layer that follows a converted layer, with a residual addition
+    in between or not, runs inside that layer's kernels in training. That changes no result.
+
+    With `recompute=True`, a traced training step keeps only a few activations, and computes the
+    others again in the backward pass. That changes no result either. It needs Keras 3.
+
+    Returns:
+        The model. It is uncompiled. Compile again any other model that holds a converted layer.
+
+    Example:
+        >>> model = keras.Sequential([keras.Input((3,)), keras.layers.BatchNormalization()])
+        >>> type(convert(model, synchronized=True).layers[0]).__name__
+        'BatchNormReplica'
+    """
+    layer_search.check_built("convert", model)
+    layers = layer_search.normalizations(model)
+    if set(layer_options) != {"recompute"}:
+        layer_search.required_normalizations("convert", model)
+    _planned("convert", model, layers, lambda _: layer_options, layer_options)()
+    _uncompile_parts(model, layers)
+    _compat.models.uncompile(model)
+    return model
+
+
+def _planned(
+    caller: str,
+    model: Model,
+    layers: list[Layer],
+    options_for: Callable[[Layer], Config],
+    given: Config,
+) -> Callable[[], None]:
+    """Checks all the options, and returns a function that applies them."""
+    if unknown := sorted(set(given) - {*NAMES, "recompute"}):
+        raise TypeError(
+            f"`{caller}` can set `recompute` and the layer options {NAMES}. Received: {unknown}"
+        )
+    recompute = _arguments.flag(
+        "recompute", given.get("recompute", serialization.recomputes(model))
+    )
+    if recompute:
+        _compat.layers.check_repeatable()
+    if not layers:
+        LayerOptions(**_of_layers(given))
+    plans = [swapping.plan(layer, _of_layers(options_for(layer))) for layer in layers]
+
+    def apply() -> None:
+        for layer, options in zip(layers, plans):
+            swapping.to_replica(layer, options)
+        fused_activations.follow_options(model)
+        for container in _opaque_containers(model, outermost=True):
+            serialization.mark(container)
+        if "recompute" in given:
+            serialization.set_recompute(model, recompute)
+        weight_files.attach(model)
+
+    return apply
+
+
+def _of_layers(options: Config) -> Config:
+    return {name: value for name, value in options.items() if name != "recompute"}
+
+
+def wrap_model(model: AnyModel) -> AnyModel:
+    """Makes a model's `compile` wrap its optimizer, and its `fit` work under any split, in place.
+
+    `fit`, `evaluate` and `predict` then run on multiple workers, with batches that do not divide,
+    and with `steps_per_execution`. Replicas and micro-batches count by their size. A custom
+    `train_step` is kept, and the wrapping survives saving. With `jit_compile=True`, XLA compiles
+    each replica's forward and backward pass, which Keras 3 declines to do under a strategy.
+
+    Returns:
+        The model. If it was compiled, it still is, and its optimizer is wrapped.
+    """
+    layer_search.check_model("wrap_model", model)
+    serialization.wrap(model)
+    return model
+
+
+def revert(model: AnyModel, *, copy: bool = False) -> AnyModel:
+    """Undoes `convert` and `wrap_model` in place, so that the model loads without this package.
+
+    Args:
+        model: A model that was converted or wrapped.
+        copy: Leave the model as it is, so that it trains on, and return a stock copy of it.
+
+    Returns:
+        The stock model, uncompiled, with the same predictions.
+    """
+    if serialization.base_class(model) is type(model):
+        layer_search.required_normalizations("revert", model)
+    layers = [
+        layer for layer in layer_search.all_layers(model) if isinstance(layer, BatchNormReplica)
+    ]
+    for layer in layers:
+        if type(layer) is not BatchNormReplica:
+            raise ValueError(
+                f"Layer '{layer.name}' is a {type(layer).__name__}, a subclass of "
+                "`BatchNormReplica`, and would lose its own behaviour. Replace it, or serve the "
+                "model through `model.export`."
+            )
+        swapping.check_revertible(layer)
+    if _arguments.flag("copy", copy):
+        twin = _copy_of(model)
+        return revert(twin) if layers or serialization.base_class(twin) is not type(twin) else twin
+    # The models whose steps `wrap_model` has changed need compiling again too.
+    changed = [m for m in layer_search.all_layers(model) if serialization.is_wrapped(m)]
+    for layer in layers:
+        swapping.to_stock(layer)
+    fused_activations.follow_options(model)
+    for container in layer_search.all_layers(model):
+        serialization.unmark(container)
+    _uncompile_parts(model, layers + changed)
+    _compat.models.uncompile(model)
+    return model
+
+
+def _opaque_containers(layer: Layer, outermost: bool) -> list[Layer]:
+    """Finds the containers whose config may not list their layers.
+
+    These are the outermost ones of a user's own class, and every such model inside them.
+    """
+    if isinstance(layer, BatchNormReplica) or not layer_search.normalizations(layer):
+        return []
+    opaque = serialization.base_class(layer) not in _compat.models.TRANSPARENT
+    found = [layer] if opaque and (outermost or isinstance(layer, keras.Model)) else []
+    for child in _compat.layers.sublayers(layer, recursive=False):
+        found += _opaque_containers(child, outermost and not opaque)
+    return found
+
+
+def _uncompile_parts(model: Model, changed: list[Layer]) -> None:
+    """Uncompiles the models inside this one that have changed."""
+    for part in _compat.layers.sublayers(model):
+        if isinstance(part, keras.Model) and layer_search.holds(part, changed):
+            _compat.models.uncompile(part)
+
+
+def stock_weights(model: Model) -> list[Variable]:
+    """Returns the variables that a model's stock twin has, in its order.
+
+    They pair a student with a teacher in another mode, and feed a stock model's `set_weights`.
+
+    Example:
+        >>> model = keras.Sequential([keras.Input((3,)), BatchNormReplica()])
+        >>> len(model.weights), len(stock_weights(model))
+        (5, 4)
+    """
+    if not isinstance(model, keras.layers.Layer):
+        raise TypeError(f"`stock_weights` takes a Keras model or layer. Received: {model!r}")
+    return _compat.layers.stock_weights(model)
+
+
+def _copy_of(model: AnyModel) -> AnyModel:
+    """Makes the model anew from its config, outside any strategy, and gives it the weights."""
+    parts = layer_search.all_layers(model)
+    known = {
+        cls.__name__: cls
+        for cls in map(serialization.base_class, parts)
+        if not cls.__module__.startswith(("keras", "tf_keras"))
+    }
+    try:
+        config = keras.utils.serialize_keras_object(model)
+        config.pop("compile_config", None)
+        copy = keras.utils.deserialize_keras_object(config, custom_objects=known, safe_mode=False)
+        for mine, theirs in zip(stock_weights(copy), stock_weights(model), strict=True):
+            mine.assign(theirs.numpy())
+    except (TypeError, ValueError, NotImplementedError) as error:
+        raise ValueError(
+            f"`revert(copy=True)` makes model '{model.name}' anew from its config, which failed. "
+            "Give its classes a `get_config`, or build a stock model yourself and pass "
+            f"`stock_weights(model)` to its `set_weights`. The cause was: {error}"
+        ) from error
+    return copy

@@ -1,0 +1,151 @@
+"""Gives `jit_compile=True` back under a strategy, by compiling each replica's calls of a model.
+
+A whole step cannot be compiled, because its optimizer communicates. A call can, because our
+default layer neither communicates nor assigns. TensorFlow then compiles its gradient too.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import TypeAlias
+
+import tensorflow as tf
+
+from keras_syncbn import _compat, _tracing, _warnings
+from keras_syncbn._compat import Model, Nest, keras, tf_internals
+from keras_syncbn._layer import layer_search
+from keras_syncbn._patching import patched
+from keras_syncbn._recomputing.tracing import CompiledGradient
+
+ConcreteFunction: TypeAlias = tf.types.experimental.ConcreteFunction
+_COMMUNICATES = 'the replicas communicate in it, as for `synchronized=True` or `updates="call"`'
+
+
+class _NotCompilable(Exception):
+    """Its message is the cause."""
+
+
+class CompiledCalls:
+    """Compiles the calls of a model, and of the models in it that its own step calls directly."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._warned = False
+
+    @contextlib.contextmanager
+    def in_step(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for part in layer_search.all_layers(self._model):
+                if isinstance(part, keras.Model):
+                    stack.enter_context(
+                        patched(part, "call", functools.partial(self._compiling, part))
+                    )
+            yield
+
+    def _compiling(self, model: Model, call: Callable[..., Nest]) -> Callable[..., Nest]:
+        converted = tf_internals.with_autograph(call)
+
+        @tf.autograph.experimental.do_not_convert
+        @functools.wraps(call)
+        def compiling(*args: Nest, **kwargs: Nest) -> Nest:
+            plain = functools.partial(converted, *args, **kwargs)
+            if tf.executing_eagerly() or tf_internals.in_xla():
+                return plain()
+            try:
+                return _run_compiled(model, plain)
+            except _NotCompilable as cause:
+                self._warn(model, cause)
+            return plain()
+
+        return compiling
+
+    def _warn(self, model: Model, cause: Exception) -> None:
+        if not self._warned:
+            self._warned = True
+            _warnings.warn(
+                f"Model '{model.name}' runs uncompiled despite `jit_compile=True`, because "
+                f"{cause}. The results are the same. Pass `jit_compile=False` to silence this."
+            )
+
+
+def _run_compiled(model: Model, call: Callable[[], Nest]) -> Nest:
+    """Runs the call as a compiled function, which also returns its masks and its added losses."""
+    layers = layer_search.all_layers(model)
+    if refusing := [layer.name for layer in layers if not getattr(layer, "supports_jit", True)]:
+        raise _NotCompilable(f"the layers {refusing} do not support XLA")
+    lists = [_compat.models.added_losses(layer) for layer in layers]
+    lengths, results = list(map(len, lists)), None
+
+    recomputed = CompiledGradient()
+
+    def take_new_losses() -> list[list[tf.Tensor]]:
+        new = [losses[length:] for losses, length in zip(lists, lengths)]
+        for losses, length in zip(lists, lengths):
+            del losses[length:]
+        return new
+
+    def flat() -> list[tf.Tensor]:
+        nonlocal results
+        try:
+            outputs = call()
+        finally:
+            losses = take_new_losses()
+        marks = list(map(_compat.tensors.marks_of, tf.nest.flatten(outputs)))
+        results = outputs, marks, losses
+        return recomputed.follow(_tracing.tensors_in(results))
+
+    compiled = _traced_alone(tf.function(flat, jit_compile=True, autograph=False))
+    _check_operations(compiled.graph)
+    if tf_internals.tape_is_recording():
+        _check_operations(_gradient_graph(compiled))
+    recomputed.first_order = False
+    if any(
+        isinstance(part, tf.RaggedTensor | tf.SparseTensor) for part in tf.nest.flatten(results)
+    ):
+        raise _NotCompilable("it returns a ragged or sparse tensor")
+
+    outputs, marks, new_losses = _tracing.filled(results, compiled())
+    for output, attributes in zip(tf.nest.flatten(outputs), marks):
+        _compat.tensors.set_marks(output, attributes)
+    for losses, new in zip(lists, new_losses):
+        losses.extend(new)
+    return outputs
+
+
+def _traced_alone(function: Callable[[], Nest]) -> ConcreteFunction:
+    """Traces a function, and gives up if it waits for the other replicas."""
+    attempts = []
+
+    def refuse(*args: object, **kwargs: object) -> None:
+        attempts.append(args)
+        raise _NotCompilable(_COMMUNICATES)
+
+    try:
+        with patched(tf.distribute.get_replica_context(), "merge_call", lambda _: refuse):
+            return function.get_concrete_function()  # type: ignore[attr-defined]
+    except Exception:
+        # Keras and AutoGraph pass an error on as one of another type.
+        if attempts:
+            raise _NotCompilable(_COMMUNICATES) from None
+        raise
+
+
+def _gradient_graph(compiled: ConcreteFunction) -> tf.Graph:
+    """TensorFlow keeps the gradient that is traced here, and uses it in the step."""
+
+    def gradient() -> None:
+        outputs = [output for output in compiled() if output.dtype.is_floating]
+        inputs = tf.compat.v1.get_default_graph().internal_captures
+        tf.gradients(outputs, [t for t in inputs if t.dtype.is_floating or t.dtype == tf.resource])
+
+    return tf.function(gradient, autograph=False).get_concrete_function().graph
+
+
+def _check_operations(graph: tf.Graph) -> None:
+    definition = graph.as_graph_def()
+    nodes = [*definition.node, *(n for f in definition.library.function for n in f.node_def)]
+    kinds = {node.op for node in nodes} - {"Placeholder"}
+    if any(kind.startswith(("Collective", "Nccl")) for kind in kinds):
+        raise _NotCompilable(_COMMUNICATES)
+    if missing := sorted(kind for kind in kinds if not tf_internals.xla_supports(kind)):
+        raise _NotCompilable(f"XLA lacks the ops {missing}")

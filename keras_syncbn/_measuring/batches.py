@@ -1,0 +1,120 @@
+"""Turns users' data into a stream of batches, with the code by which `fit` reads it."""
+
+import collections
+import itertools
+from collections.abc import Iterator
+
+import tensorflow as tf
+
+from keras_syncbn import _arguments, _compat
+from keras_syncbn._compat import Model, Nest, keras
+
+_BATCHED = (tf.data.Dataset, tf.distribute.DistributedDataset, keras.utils.Sequence, Iterator)
+
+
+def distribute(
+    model: Model, data: Nest, steps: int | None, batch_size: int | None, repeated: bool
+) -> tuple[tf.distribute.DistributedDataset, int | None]:
+    """Returns a distributed dataset of batches, and how many of them to use if that is known."""
+    steps = _arguments.optional_count("steps", steps)
+    batch_size = _arguments.optional_count("batch_size", batch_size)
+    if batch_size and is_batched(data):
+        raise ValueError("`batch_size` is for arrays: a dataset is batched already. Drop it.")
+    if isinstance(data, tf.distribute.DistributedDataset):
+        dataset, length = data, int(data.cardinality)
+    else:
+        dataset, length = read(model, data, batch_size or 32, with_targets=False)
+        if repeated and isinstance(data, Iterator):
+            # A generator gives each batch only once.
+            dataset = dataset.take(steps or -1).cache()
+            collections.deque(dataset, maxlen=0)
+        dataset = model.distribute_strategy.experimental_distribute_dataset(dataset)
+    if length == tf.data.INFINITE_CARDINALITY and steps is None:
+        raise ValueError("`data` repeats for ever. Say how many batches to use with `steps`.")
+    return dataset, steps if length < 0 else min(length, steps or length)
+
+
+def is_batched(data: object) -> bool:
+    """Keras also takes the loaders of other libraries, which can be iterated but have no shape."""
+    loads = hasattr(data, "__iter__") and not isinstance(data, str | list | tuple | dict)
+    return isinstance(data, _BATCHED) or (loads and not hasattr(data, "shape"))
+
+
+def read(
+    model: Model, data: Nest, batch_size: int, with_targets: bool
+) -> tuple[tf.data.Dataset, int]:
+    """Returns a dataset and its cardinality. `batch_size` applies to arrays."""
+    if isinstance(data, tf.data.Dataset):
+        return data, int(data.cardinality())
+    if isinstance(data, Iterator):
+        if (first := list(itertools.islice(data, 1))) == []:
+            raise empty_data_error()
+        parts: tuple[Nest, ...] = (
+            (
+                batch if isinstance(batch, tuple) else (batch,)
+                for batch in itertools.chain(first, data)
+            ),
+        )
+    elif isinstance(data, keras.utils.Sequence) and not with_targets:
+        parts = (_InputsOf(data),)
+    elif is_batched(data):
+        parts = (data,)
+    else:
+        parts = _checked_arrays(model, data)[: 3 if with_targets else 1]
+    dataset, length = _compat.models.as_dataset(
+        model, parts, None if is_batched(data) else batch_size
+    )
+    if length is not None:
+        return dataset.take(length), length
+    endless = isinstance(data, keras.utils.Sequence)
+    return dataset, int(tf.data.INFINITE_CARDINALITY if endless else tf.data.UNKNOWN_CARDINALITY)
+
+
+class _InputsOf(keras.utils.Sequence):
+    """Keras cannot read a sequence whose targets are None."""
+
+    def __init__(self, batches: keras.utils.Sequence) -> None:
+        super().__init__()
+        self._batches = batches
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    @property
+    def num_batches(self) -> int | None:
+        return self._batches.num_batches if hasattr(self._batches, "num_batches") else len(self)
+
+    def __getitem__(self, index: int) -> tuple[Nest]:
+        return keras.utils.unpack_x_y_sample_weight(self._batches[index])[:1]
+
+
+def _checked_arrays(model: Model, data: Nest) -> tuple[Nest, ...]:
+    """Returns the inputs, and any targets and sample weights."""
+    parts = data if _has_targets(model, data) else (data,)
+    arrays = [array for array in tf.nest.flatten(parts[0]) if array is not None]
+    if not arrays or not all(len(getattr(array, "shape", ())) for array in arrays):
+        raise TypeError(
+            "`data` must be an array, a list or dict of arrays, a dataset or a generator, as for "
+            f"`fit`. Received: {type(data).__name__}. Use `np.asarray` for nested lists."
+        )
+    lengths = sorted({array.shape[0] for array in arrays})
+    if len(lengths) > 1:
+        raise ValueError(f"The arrays in `data` must have equally many rows. Received: {lengths}")
+    if not lengths[0]:
+        raise empty_data_error()
+    return parts
+
+
+def _has_targets(model: Model, data: Nest) -> bool:
+    """A tuple is `(x, y)` or `(x, y, sample_weight)`, unless the model takes that many inputs."""
+    if not isinstance(data, tuple) or len(data) not in (2, 3):
+        return False
+    inputs = getattr(model, "inputs", None)
+    if inputs is not None:
+        return len(inputs) != len(tf.nest.flatten(data))
+    shape = (model.get_build_config() or {}).get("input_shape", [()])
+    return not any(tf.nest.is_nested(size) for size in shape)
+
+
+def empty_data_error() -> ValueError:
+    return ValueError("`data` is empty, so there are no moments to take. Pass at least one row.")

@@ -1,0 +1,127 @@
+"""Takes the moments of what a model's normalization layers receive, and leaves no trace."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+
+import tensorflow as tf
+
+from keras_syncbn import _compat
+from keras_syncbn._compat import Layer, Model, Nest, Variable, keras
+from keras_syncbn._layer import destinations, layer_search
+from keras_syncbn._layer.layer import BatchNormReplica, single_axis
+from keras_syncbn._layer.training import check_traceable, measure
+from keras_syncbn._patching import patched
+from keras_syncbn._statistics.moments import Moments
+
+
+class Probe:
+    """Each replica's running moments of one layer's input, in inference mode and in training.
+
+    With `pools`, a layer that trains with more than its own batch does so here too: it is
+    normalized by the moments so far. Without it, a layer has no memory.
+    """
+
+    def __init__(self, layer: Layer, pools: bool) -> None:
+        self.layer, self._is_ours = layer, isinstance(layer, BatchNormReplica)
+        self._pools = pools and any(
+            getattr(layer, name, False) for name in ("accumulated", "renorm")
+        )
+        # Our own layer takes these very moments to normalize, which saves a pass over its input.
+        self._reports = (
+            type(layer) is BatchNormReplica and layer.weighting == "count" and not self._pools
+        )
+        zeros = tf.zeros((3, layer.moving_mean.shape.num_elements()), tf.float64)
+        local = tf.VariableSynchronization.ON_READ
+        self._moments = [
+            tf.Variable(zeros, trainable=False, synchronization=local) for _mode in range(2)
+        ]
+
+    @contextlib.contextmanager
+    def attached(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(patched(self.layer, "call", self._probing))
+            if self._is_ours:
+                take = functools.partial(self._add, True) if self._reports else lambda _: None
+                destination = functools.partial(destinations.ToCallback, take)
+                stack.enter_context(patched(self.layer, "_destination", lambda _: destination))
+                stack.enter_context(patched(self.layer, "held_memory", lambda _: None))
+                stack.enter_context(self.layer.delivery.paused())
+            yield
+
+    def _probing(self, call: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
+        layer = self.layer
+
+        @tf.autograph.experimental.do_not_convert
+        def probed(inputs: tf.Tensor, *args: object, **kwargs: object) -> tf.Tensor:
+            given = {**dict(zip(("training", "mask"), args)), **kwargs}
+            check_traceable(layer)
+            trains = bool(_compat.layers.in_training(layer, given.get("training")))
+            if not (trains and self._reports):
+                axis = single_axis(layer.axis) % inputs.shape.rank
+                self._add(trains, measure(inputs, given.get("mask"), axis))
+            if not (trains and self._pools):
+                return call(inputs, *args, **kwargs)
+            so_far = Moments.over_replicas(self._moments[trains].read_value())
+            layer.moving_mean.assign(tf.cast(so_far.mean, layer.moving_mean.dtype))
+            layer.moving_variance.assign(tf.cast(so_far.variance(), layer.moving_variance.dtype))
+            return call(inputs, **{**given, "training": False})
+
+        return probed
+
+    def _add(self, trains: bool, new: Moments) -> None:
+        held = self._moments[trains]
+        held.assign(tf.stack(Moments(*tf.unstack(held)).merged_with(new)), read_value=False)
+
+    def take(self) -> list[Moments]:
+        """Returns the moments of each mode over all replicas, and starts anew."""
+        pooled = [Moments.over_replicas(held.read_value()) for held in self._moments]
+        for held in self._moments:
+            held.assign(tf.zeros(held.shape, held.dtype), read_value=False)
+        return pooled
+
+
+def check_callable(caller: str, model: Model) -> None:
+    if type(model).call is keras.Model.call:
+        parts = [part.name for part in model.layers if layer_search.normalizations(part)]
+        raise ValueError(
+            f"`{caller}` runs the model on the data, but '{model.name}' has no `call`. Pass one of "
+            f"its parts {parts}, with that part's inputs."
+        )
+
+
+def forward(model: Model, batch: Nest) -> Nest:
+    """Traces a training-mode call, in which every `tf.function` of the model is traced anew.
+
+    An earlier trace would lack the probes, and a later step must not get one that has them.
+    """
+    with _compat.graphs.separate_traces():
+        return model(keras.utils.unpack_x_y_sample_weight(batch)[0], training=True)
+
+
+@contextlib.contextmanager
+def attached(model: Model, probes: list[Probe]) -> Iterator[None]:
+    """Leaves the model as it was, whatever happens."""
+    with contextlib.ExitStack() as stack:
+        # Training mode moves stock statistics, random states, and some layers' kernels.
+        stack.callback(snapshot(model.variables))
+        for probe in probes:
+            stack.enter_context(probe.attached())
+        yield
+
+
+def progress_bar(steps: int | None, verbose: int | str) -> keras.utils.Progbar:
+    return keras.utils.Progbar(steps, verbose=1 if verbose == "auto" else int(verbose))
+
+
+def snapshot(variables: list[Variable]) -> Callable[[], None]:
+    """Returns a function that puts each replica's copy of these variables back as it is now."""
+    copies = [copy for v in variables for copy in _compat.components(_compat.layers.raw(v))]
+    values = [copy.numpy() for copy in copies]
+
+    def restore() -> None:
+        for copy, value in zip(copies, values):
+            # This goes past a statistic's own `assign`, which would clear the layer's memory.
+            type(copy).assign(copy, value)
+
+    return restore

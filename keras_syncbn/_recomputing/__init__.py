@@ -1,0 +1,1 @@
+"""`recompute=True`: a traced step drops most activations, and computes them again."""

@@ -1,0 +1,144 @@
+"""Finds in a traced step which activations the backward pass reads, and what they cost."""
+
+import dataclasses
+import math
+from collections.abc import Hashable, Iterator
+
+import tensorflow as tf
+
+from keras_syncbn._compat import graphs
+
+# The output of these ops shares the memory of their input. `IdentityN` does so for each of them.
+_VIEWS = {
+    "EnsureShape",
+    "ExpandDims",
+    "Identity",
+    "IdentityN",
+    "Reshape",
+    "Squeeze",
+    "StopGradient",
+}
+# These need no values, and run as soon as their input is there.
+_SHAPE_READERS = {"Rank", "Shape", "ShapeN", "Size"}
+# A size that is unknown while tracing is taken to be this.
+_USUAL_SIZE = 32
+# A result that is this many times smaller than its input is kept, as a layer's moments are.
+_REDUCTION = 16
+
+
+def viewed(tensor: tf.Tensor) -> tf.Tensor | None:
+    """Returns the tensor whose memory this one shares, or None if it has its own."""
+    if tensor.op.type not in _VIEWS:
+        return None
+    return tensor.op.inputs[tensor.value_index]
+
+
+def storage(tensor: tf.Tensor) -> tf.Tensor:
+    while (source := viewed(tensor)) is not None:
+        tensor = source
+    return tensor
+
+
+def value_inputs(operation: tf.Operation) -> Iterator[tuple[int, tf.Tensor]]:
+    """Yields the inputs whose values an op needs, with their places.
+
+    `tf.custom_gradient` passes all its arguments through an `IdentityN`, where nothing reads them.
+    """
+    for index, tensor in enumerate(operation.inputs):
+        unread = operation.type == "IdentityN" and not operation.outputs[index].consumers()
+        if not unread and operation.type not in _SHAPE_READERS:
+            yield index, getattr(tensor, "syncbn_captured", tensor)
+
+
+@dataclasses.dataclass
+class Activation:
+    """A result of the forward pass that has memory of its own, and that can be computed again."""
+
+    made_at: int  # the place of its op in the forward pass
+    size: float  # in bytes
+    last_read: int  # the last place in the forward pass that reads it
+    needed: bool = False  # whether the backward pass reads it
+
+
+class ForwardPass:
+    """The ops of a forward pass, and their activations."""
+
+    def __init__(self, operations: list[tf.Operation], later: list[tf.Operation]) -> None:
+        self.operations = operations
+        self.places = {operation: place for place, operation in enumerate(operations)}
+        self.activations: dict[Hashable, Activation] = {}
+        # These are the bytes of the trainable weights that are read at each place.
+        self.weight_sizes = [0.0] * len(operations)
+        self._values: dict[str, float] = {}
+        for place, operation in enumerate(operations):
+            self._add(place, operation)
+        for operation in later:
+            for _, tensor in value_inputs(operation):
+                # A view that nothing reads needs nothing.
+                is_read = operation.type not in _VIEWS or any(
+                    t.consumers() for t in operation.outputs
+                )
+                if is_read and (activation := self.activation_of(tensor)):
+                    activation.needed = True
+
+    def activation_of(self, tensor: tf.Tensor) -> Activation | None:
+        return self.activations.get(storage(tensor).ref())
+
+    def _add(self, place: int, operation: tf.Operation) -> None:
+        inputs = [tensor for _, tensor in value_inputs(operation) if _is_numeric(tensor)]
+        largest = max(map(self._count, inputs), default=0)
+        for output in filter(_is_numeric, operation.outputs):
+            self._values[output.name] = self._estimate(output)
+        if operation.type == "ReadVariableOp" and _is_numeric(operation.outputs[0]):
+            self.weight_sizes[place] = self._bytes(operation.outputs[0])
+        if operation.type in _VIEWS:
+            return
+        for activation in filter(None, map(self.activation_of, inputs)):
+            activation.last_read = place
+        # Whatever reads or changes state, draws from a generator or communicates is never repeated.
+        repeatable = (
+            bool(inputs)
+            and not graphs.is_stateful(operation)
+            and all(map(_is_numeric, operation.outputs))
+        )
+        for output in operation.outputs if repeatable else ():
+            if not output.dtype.is_integer and self._count(output) * _REDUCTION > largest:
+                self.activations[output.ref()] = Activation(place, self._bytes(output), place)
+
+    def _bytes(self, tensor: tf.Tensor) -> float:
+        return self._count(tensor) * tensor.dtype.size
+
+    def _count(self, tensor: tf.Tensor) -> float:
+        return self._values.get(tensor.name) or _known(tensor) * _USUAL_SIZE ** _unknown_axes(
+            tensor
+        )
+
+    def _estimate(self, tensor: tf.Tensor) -> float:
+        """Estimates the number of values. Sizes that are unknown are those of the largest input."""
+        sources = [t for _, t in value_inputs(tensor.op) if _is_numeric(t) and _unknown_axes(t)]
+        if not _unknown_axes(tensor) or not sources:
+            return self._count(tensor)
+        if (source := viewed(tensor)) is not None:
+            return self._count(source)
+        source = max(sources, key=lambda t: self._count(t) / _known(t))
+        unknown = (
+            self._count(source)
+            / _known(source)
+            * _USUAL_SIZE ** (_unknown_axes(tensor) - _unknown_axes(source))
+        )
+        if _unknown_axes(tensor) > 1 and "strides" in tensor.op.node_def.attr:
+            stride = math.prod(tensor.op.get_attr("strides"))
+            unknown *= stride if "Backprop" in tensor.op.type else 1 / stride
+        return unknown * _known(tensor)
+
+
+def _is_numeric(tensor: tf.Tensor) -> bool:
+    return tensor.dtype.is_floating or tensor.dtype.is_integer or tensor.dtype.is_bool
+
+
+def _known(tensor: tf.Tensor) -> int:
+    return 1 if tensor.shape.rank is None else math.prod(size or 1 for size in tensor.shape)
+
+
+def _unknown_axes(tensor: tf.Tensor) -> int:
+    return 1 if tensor.shape.rank is None else tensor.shape.as_list().count(None)

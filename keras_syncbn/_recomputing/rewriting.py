@@ -1,0 +1,154 @@
+"""Makes the backward pass of a traced step read fresh copies of the activations that are dropped.
+
+Only ops without state are copied, on the inputs that they had, so every value comes out the same.
+No layer is called again.
+"""
+
+import bisect
+import dataclasses
+
+import tensorflow as tf
+
+from keras_syncbn._compat import graphs, tf_internals
+from keras_syncbn._recomputing import cuts
+from keras_syncbn._recomputing.activations import ForwardPass, storage, value_inputs, viewed
+
+
+@tf.RegisterGradient("KerasSyncbnRecomputed")
+def _gradient_of_copy(
+    _: tf.Operation, upstream: tf.Tensor, _unread: None
+) -> list[tf.Tensor | None]:
+    """If the whole step is differentiated later, a copy passes its gradient to the original."""
+    return [None, upstream]
+
+
+def _linked(copy: tf.Tensor, original: tf.Tensor) -> tf.Tensor:
+    """Nothing reads the original here, so Grappler and XLA drop that input."""
+    if copy.graph is not original.graph:
+        return copy
+    with copy.graph.gradient_override_map({"IdentityN": "KerasSyncbnRecomputed"}):
+        return tf.identity_n([copy, original])[0]
+
+
+@dataclasses.dataclass
+class _Visit:
+    """The backward pass comes to a segment at `start`, and reads these inputs of these ops."""
+
+    start: int
+    reads: list[tuple[tf.Operation, int, tf.Tensor]] = dataclasses.field(default_factory=list)
+
+
+class Rewriter:
+    """`later` are the ops from the first gradient on, in the graph that is being traced."""
+
+    def __init__(
+        self, operations: list[tf.Operation], later: list[tf.Operation], for_xla: bool
+    ) -> None:
+        self._forward, self._later, self._for_xla = ForwardPass(operations, later), later, for_xla
+        self._cuts = cuts.choose(self._forward)
+        self._places = {operation: place for place, operation in enumerate(later)}
+
+    def rewrite(self) -> bool:
+        """Returns whether anything is recomputed."""
+        visits = self._visits()
+        waits = [self._made_between(a.start, b.start) for a, b in zip([_Visit(0), *visits], visits)]
+        for visit, tensors in zip(visits, waits):
+            self._recompute(visit, tensors)
+        return bool(visits)
+
+    def _segment_if_dropped(self, tensor: tf.Tensor) -> int | None:
+        if (activation := self._forward.activation_of(tensor)) is None:
+            return None
+        segment = bisect.bisect(self._cuts, activation.made_at)
+        dropped = segment < len(self._cuts) and activation.last_read < self._cuts[segment]
+        return segment if dropped else None
+
+    def _visits(self) -> list[_Visit]:
+        """Branches make the backward pass waver between two segments. A second tape starts anew."""
+        visits: list[_Visit] = []
+        recent: dict[int, _Visit] = {}
+        for place, operation in enumerate(self._later):
+            for index, tensor in value_inputs(operation):
+                if (
+                    tensor.op in self._places
+                    or (segment := self._segment_if_dropped(tensor)) is None
+                ):
+                    continue
+                if segment not in recent:
+                    visits.append(_Visit(place))
+                recent[segment] = recent.pop(segment, visits[-1])
+                recent[segment].reads.append((operation, index, tensor))
+                recent = dict(list(recent.items())[-3:])
+        return visits
+
+    def _made_between(self, start: int, end: int) -> list[tf.Tensor]:
+        """Returns the gradients that are made between two places, and that are read after them."""
+        found = {}
+        for operation in self._later[start:end]:
+            for output in operation.outputs:
+                made_here = storage(output).op in self._places
+                if made_here and output.dtype.is_floating and self._readers(output, end):
+                    found[output.name] = output
+        return list(found.values())
+
+    def _readers(self, tensor: tf.Tensor, start: int) -> list[tuple[tf.Operation, int]]:
+        later = (op for op in tensor.consumers() if self._places.get(op, -1) >= start)
+        return [(op, i) for op in later for i, given in value_inputs(op) if given is tensor]
+
+    def _recompute(self, visit: _Visit, waited_for: list[tf.Tensor]) -> None:
+        wanted = {tensor.name: tensor for _, _, tensor in visit.reads}
+        dropped, kept = self._sources(list(wanted.values()))
+        copies, gate = self._held_back(kept, waited_for, visit.start)
+        for tensor in dropped:
+            if tensor.name not in copies:
+                copies |= self._copy(tensor, copies, gate)
+        linked = {name: _linked(copies[name], tensor) for name, tensor in wanted.items()}
+        for operation, index, tensor in visit.reads:
+            graphs.replace_input(operation, index, linked[tensor.name])
+
+    def _copy(
+        self, tensor: tf.Tensor, copies: dict[str, tf.Tensor], gate: list[tf.Operation]
+    ) -> dict[str, tf.Tensor]:
+        """Repeats the op behind a tensor, and returns the copies of its dropped outputs."""
+        operation = tensor.op
+        inputs = [copies.get(given.name, given) for given in operation.inputs]
+        if operation.type == "IdentityN":
+            return {tensor.name: inputs[tensor.value_index]}
+        is_first = not any(given.name in copies for given in operation.inputs)
+        with tf.control_dependencies(gate if is_first else []):
+            outputs = zip(operation.outputs, graphs.copy_operation(operation, inputs).outputs)
+        return {old.name: new for old, new in outputs if self._segment_if_dropped(old) is not None}
+
+    def _sources(self, wanted: list[tf.Tensor]) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
+        """Returns the dropped tensors that these come from, in their order, and the kept ones."""
+        dropped, kept, waiting = {}, {}, list(wanted)
+        while waiting:
+            tensor = waiting.pop()
+            if self._segment_if_dropped(tensor) is None:
+                kept[tensor.name] = tensor
+            elif tensor.name not in dropped:
+                dropped[tensor.name] = tensor
+                waiting += [viewed(tensor)] if tensor.op.type == "IdentityN" else tensor.op.inputs
+        return sorted(dropped.values(), key=lambda t: self._forward.places[t.op]), list(
+            kept.values()
+        )
+
+    def _held_back(
+        self, kept: list[tf.Tensor], waited_for: list[tf.Tensor], start: int
+    ) -> tuple[dict[str, tf.Tensor], list[tf.Operation]]:
+        """Keeps the copies from running before the backward pass needs them.
+
+        Returns what they must read in place of the kept tensors, and the ops that they wait for.
+        """
+        if not self._for_xla:
+            return {}, [tf.group([storage(tensor).op for tensor in waited_for])]
+        # XLA ignores control dependencies, and would merge the copies with their originals.
+        kept = [tensor for tensor in kept if tensor.dtype.is_floating and tensor.op.type != "Const"]
+        readers = [self._readers(tensor, start) for tensor in waited_for]
+        passed = tf_internals.optimization_barrier(*kept, *waited_for) if kept else []
+        for tensor, original in zip(passed, kept + waited_for):
+            tensor.set_shape(original.shape)
+        for tensor, reads in zip(passed[len(kept) :], readers):
+            for operation, index in reads:
+                graphs.replace_input(operation, index, tensor)
+        return {tensor.name: new for tensor, new in zip(kept, passed)}, []

@@ -1,0 +1,120 @@
+"""The memory of `accumulated=True` fits the optimizer, the weights and the loss in use."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import keras_syncbn as ksb
+from tests.helpers import harness as h
+from tests.helpers.harness import keras
+from tests.helpers.models import Norm, fit, small, values
+
+layers = keras.layers
+X = np.concatenate(h.pieces([(8, 3)] * 4)) / 2
+
+
+def remembering(steps=4, seed=0):
+    model = ksb.convert(small(seed=seed), accumulated=True)
+    model.compile(h.SGD(0.1, gradient_accumulation_steps=steps), "mse")
+    return model
+
+
+@pytest.mark.filterwarnings("ignore:.*merely synchronized")
+def test_an_optimizer_that_does_not_accumulate_reads_no_other_ones_memory():
+    model = remembering(1)
+    first = model.optimizer
+    for optimizer in (first, h.SGD(0.1, gradient_accumulation_steps=8)):
+        model.compile(optimizer, "mse")
+        fit(model, X + 9, 4)
+    stock = small()
+    stock.set_weights(values(model))
+    for each, optimizer in ((model, first), (stock, keras.optimizers.SGD(0.1))):
+        each.compile(optimizer, "mse")
+        fit(each, X, 8)
+    h.assert_close(values(model)[:4], values(stock)[:4])
+
+
+@pytest.mark.parametrize("way", ["set_weights", "load_weights"])
+def test_other_weights_start_with_an_empty_memory(way, tmp_path):
+    model, fresh, path = remembering(), remembering(seed=1), str(tmp_path / "other.weights.h5")
+    fit(model, X + 9, 4)
+    small(seed=1).save_weights(path)
+    model.set_weights(fresh.get_weights()) if way == "set_weights" else model.load_weights(path)
+    for each in (model, fresh):
+        fit(each, X, 4)
+    h.assert_close(values(model), values(fresh))
+
+
+def test_a_micro_batch_without_weight_keeps_its_part_in_the_gradient():
+    """The weights stay, and the batch repeats until the memory has settled."""
+    x = np.random.default_rng(0).normal(size=(32, 3)).astype("float32")
+    labels = np.where(np.isin(np.arange(32), (1, 14, 22)), 0, -1)
+
+    def loss(y_true, y_pred):
+        logits = tf.concat([y_pred, 0 * y_pred], -1)
+        return keras.losses.sparse_categorical_crossentropy(y_true, logits, True, ignore_class=-1)
+
+    def gradient(model, steps):
+        model.layers[0].kernel_regularizer = None
+        model.compile(h.SGD(0.0, gradient_accumulation_steps=steps), loss)
+        model.fit(x, labels, 32 // steps, 6, 0, shuffle=False)
+        before = model.get_weights()
+        model.optimizer.learning_rate = 1.0
+        model.fit(x, labels, 32 // steps, 1, 0, shuffle=False)
+        return [old - new for old, new in zip(before[:2], model.get_weights())]
+
+    kernel, bias = gradient(ksb.prepare(small(), accumulated=True), 8)
+    expected, _ = gradient(ksb.prepare(small()), 1)
+    print(
+        np.linalg.norm(kernel - expected) / np.linalg.norm(expected),
+        np.linalg.norm(bias) / np.linalg.norm(expected),
+    )
+    assert np.linalg.norm(kernel - expected) < 0.15 * np.linalg.norm(expected)
+
+
+def test_a_micro_batch_without_weight_adds_no_regularizer():
+    def run(labels, steps):
+        dense = layers.Dense(2, kernel_initializer="ones", kernel_regularizer="l2")
+        inputs = keras.Input((3,))
+        model = keras.Model(inputs, dense(Norm()(inputs)))
+        loss = keras.losses.SparseCategoricalCrossentropy(True, ignore_class=-1)
+        ksb.prepare(model, accumulated=True).compile(
+            h.SGD(1.0, gradient_accumulation_steps=steps), loss
+        )
+        model.fit(X[: 4 * steps], np.repeat(labels, 4), 4, shuffle=False, verbose=0)
+        # Both classes' gradients cancel in this sum, which leaves the regularizer's.
+        return dense.get_weights()[0].sum(1)
+
+    h.assert_close([run([0, -1, -1], 3)], [np.full(3, 2 * (1 - 0.02))])
+    h.assert_close([run([-1, -1], 2)], [np.full(3, 2)])
+
+
+@pytest.mark.parametrize("trace", [tf.function, lambda step: step], ids=["graph", "eager"])
+@pytest.mark.parametrize("other", ["generator", "penalty"])
+def test_a_second_loss_through_the_memory_warns_once(other, trace):
+    critic, generator = ksb.convert(small(name="critic_norm"), accumulated=True), layers.Dense(3)
+    train = h.trainer(0, critic, h.SGD(gradient_accumulation_steps=2), "eager")
+    train([X])
+
+    def gradient(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            loss = critic(generator(x), training=True)
+        return tape.gradient(loss, generator.trainable_weights if other == "generator" else x)
+
+    generator(X)
+    with pytest.warns(ksb.SyncBNWarning, match="critic_norm.*`accumulated=False`") as caught:
+        for _ in range(2):
+            trace(gradient)(tf.constant(X))
+            train([X])
+    assert sum(warning.category is ksb.SyncBNWarning for warning in caught) == 1
+
+
+@pytest.mark.parametrize("before", [False, True])
+def test_synchronized_goes_back_to_what_it_was(before, tmp_path):
+    model = ksb.convert(small(synchronized=before), accumulated=True)
+    assert model.layers[1].synchronized
+    model.save(tmp_path / "model.keras")
+    loaded = keras.models.load_model(tmp_path / "model.keras")
+    assert ksb.revert(model).layers[1].synchronized == before
+    assert ksb.convert(loaded, accumulated=False).layers[1].synchronized == before

@@ -1,0 +1,219 @@
+"""Any program gives the weights and statistics of a plain one. `--draws` chooses the programs."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import keras_syncbn as ksb
+from keras_syncbn._layer.layer_search import normalizations
+from tests.helpers import harness as h
+from tests.helpers import programs, reference
+from tests.helpers.harness import keras
+
+
+class Recording(keras.layers.BatchNormalization):
+    """The stock layer, which notes its unmasked values. NumPy works out its statistics."""
+
+    def call(self, inputs, training=None, mask=None):
+        if not self.trainable:
+            self.set_weights([*self.get_weights()[:2], *vars(self)["true"]["statistics"]])
+        elif training and tf.executing_eagerly():
+            given = None if mask is None else np.asarray(mask)
+            vars(self)["true"]["values"].append(reference.rows(inputs, mask=given))
+        return super().call(inputs, training=training, mask=mask)
+
+
+class StockRun:
+    """Trains stock layers eagerly, on each group of rows that is normalized together."""
+
+    def __init__(self, program):
+        self.program, self.updates = program, 0
+        self.model = programs.build(program, Recording, programs.Untraced)
+        for layer in normalizations(self.model):
+            start = np.zeros(programs.WIDTH), np.ones(programs.WIDTH)
+            vars(layer)["true"] = {"statistics": start, "values": []}
+
+    def update(self, micro_batches):
+        options, weights = self.program.options, self.model.trainable_weights
+        groups = 1 if options.get("synchronized") else self.program.replicas or 1
+        with tf.GradientTape() as tape:
+            errors = []
+            for x, y in micro_batches:
+                for rows in np.array_split(np.arange(len(y)), groups):
+                    own = x if groups == 1 else x[rows]
+                    predicted = self.model(tf.nest.map_structure(tf.constant, own), training=True)
+                    counted = (
+                        own.any(-1)
+                        if self.program.inputs == "masked"
+                        else np.ones((len(rows), 3), bool)
+                    )
+                    errors.append(tf.reduce_mean((predicted - y[rows]) ** 2, -1)[counted])
+                if options.get("updates"):
+                    self._move_statistics(groups)
+            loss = tf.reduce_mean(tf.concat(errors, 0)) + sum(self.model.losses)
+        for weight, gradient in zip(weights, tape.gradient(loss, weights)):
+            weight.assign_sub(programs.RATE * gradient)
+        self._move_statistics(None)
+        self.updates += 1
+
+    def _move_statistics(self, groups):
+        """Moves them once for each call that all `groups` made, or else once for all calls."""
+        options, momentum = self.program.options, programs.MOMENTUM
+        if options["momentum_warmup"]:
+            momentum = min(momentum, self.updates / (self.updates + 9))
+        for true in (vars(layer)["true"] for layer in normalizations(self.model)):
+            values, true["values"] = true["values"], []
+            calls = len(values) // groups if groups else min(len(values), 1)
+            for call in range(calls):
+                true["statistics"] = reference.moving(
+                    values[call::calls], momentum, *true["statistics"], unbiased=options["unbiased"]
+                )
+
+    def happen(self, event):
+        if event == "freeze":
+            normalizations(self.model)[0].trainable = False
+        if event in ("freeze", "restart", "revert"):
+            self.updates = 0
+
+    def results(self):
+        for layer in normalizations(self.model):
+            layer.set_weights([*layer.get_weights()[:2], *vars(layer)["true"]["statistics"]])
+        return by_layer(self.model)
+
+
+class OurRun:
+    """Does what the program says."""
+
+    def __init__(self, program, directory):
+        self.program, self.directory = program, directory
+        with h.scope(program.replicas):
+            self.model = programs.build(program)
+        self.prepare()
+
+    def prepare(self):
+        ksb.prepare(self.model, **self.program.options)
+        self.compile()
+
+    def compile(self, optimizer=None):
+        program = self.program
+        with h.scope(program.replicas):
+            if optimizer is None:
+                optimizer = h.SGD(programs.RATE, gradient_accumulation_steps=program.steps)
+                if program.policy == "mixed_float16":
+                    optimizer = keras.mixed_precision.LossScaleOptimizer(
+                        optimizer, initial_scale=64.0
+                    )
+            ways = {"run_eagerly": program.run == "eager", "jit_compile": program.run == "xla"}
+            self.model.compile(optimizer, "mse", **ways)
+        self.loop = h.runner(program.replicas, self._own_loop)
+
+    def _own_loop(self, given):
+        x, y, counted, total = given
+        with tf.GradientTape() as tape:
+            errors = tf.reduce_mean((self.model(x, training=True) - y) ** 2, -1) * counted
+            loss = tf.reduce_sum(errors) / total + sum(self.model.losses) / (
+                self.program.replicas or 1
+            )
+        optimizer, variables = self.model.optimizer, self.model.trainable_weights
+        gradients = h.scaled_gradients(optimizer, tape, loss, variables)
+        optimizer.apply_gradients(zip(gradients, variables), weight=total)
+
+    def update(self, micro_batches):
+        self.latest = micro_batches[0]
+        if self.program.run != "loop":
+            spec = tf.nest.map_structure(lambda a: tf.TensorSpec((None, *a.shape[1:])), self.latest)
+            data = tf.data.Dataset.from_generator(lambda: micro_batches, output_signature=spec)
+            options = tf.data.Options()
+            options.autotune.enabled = False
+            data = data.with_options(options)
+            self.model.fit(data, steps_per_epoch=len(micro_batches), verbose=0, shuffle=False)
+            return
+        for x, y in micro_batches:
+            counted = np.float32(x.any(-1) if self.program.inputs == "masked" else y[..., 0] < 2)
+            shards = np.array_split(np.arange(len(y)), self.program.replicas or 1)
+            self.loop(
+                [(x if len(shards) == 1 else x[r], y[r], counted[r], counted.sum()) for r in shards]
+            )
+
+    def happen(self, event):
+        model, (x, y) = self.model, self.latest
+        if isinstance(x, dict):
+            x = {**x, "edges": np.ones((len(y), 2), "float32")}
+        if event == "save":
+            model.save(self.directory / "model.keras")
+            with h.scope(self.program.replicas):
+                self.model = keras.models.load_model(self.directory / "model.keras")
+            self.loop = h.runner(self.program.replicas, self._own_loop)
+        elif event == "weights":
+            model.save_weights(path := str(self.directory / "model.weights.h5"))
+            model.load_weights(path)
+        elif event == "compile":
+            self.compile(model.optimizer)
+        elif event in ("restart", "freeze"):
+            normalizations(model)[0].trainable &= event == "restart"
+            self.compile()
+        elif event == "evaluate":
+            model.evaluate(x, y, verbose=0)
+        elif event == "audit":
+            assert len(ksb.audit(model, x, verbose=0)) == len(normalizations(model))
+        elif event == "revert":
+            ksb.revert(model)
+            asked = self.program.options.get("synchronized", False)
+            assert all(layer.synchronized == asked for layer in normalizations(model))
+            self.prepare()
+        elif event == "set":
+            model.set_weights([weight.numpy() for weight in ksb.stock_weights(model)])
+
+    def results(self):
+        return by_layer(self.model)
+
+
+class PlainestTwin(OurRun):
+    """`accumulated=True` is not exact. So this has it too, eagerly, on one device, and unbroken."""
+
+    def __init__(self, program):
+        options = program.options | {"fuse": False, "recompute": False}
+        super().__init__(
+            dataclasses.replace(program, options=options, replicas=0, run="eager"), None
+        )
+
+    def happen(self, event):
+        if event == "freeze":
+            super().happen(event)
+        elif event in ("restart", "revert"):
+            self.compile()
+        elif event == "set":
+            for layer in normalizations(self.model):
+                layer.held_memory.clear()
+
+
+def by_layer(model):
+    """Keras 2 lists a model's weights in another order once a layer is frozen."""
+    dense = [layer.get_weights() for layer in model.layers if isinstance(layer, keras.layers.Dense)]
+    return [
+        w for each in dense + [n.get_weights()[:4] for n in normalizations(model)] for w in each
+    ]
+
+
+@pytest.mark.filterwarnings("ignore:.*`recompute=True`, but saves no memory")
+def test_it_trains_as_a_plain_one(draw, tmp_path):
+    program = programs.draw(draw)
+    remembers = program.options.get("accumulated")
+    if remembers and program.run == "loop":
+        # A loop's backward pass must guess the weight, which is right only if rows weigh alike.
+        program = dataclasses.replace(program, inputs=program.inputs.replace("masked", "plain"))
+    print(program)
+    keras.mixed_precision.set_global_policy(program.policy)
+    ours = OurRun(program, tmp_path)
+    if not remembers:
+        keras.mixed_precision.set_global_policy("float32")
+    plain = PlainestTwin(program) if remembers else StockRun(program)
+    keras.mixed_precision.set_global_policy(program.policy)
+    for run in (ours, plain):
+        for update, events in enumerate([*program.events, []]):
+            run.update(programs.micro_batches(program, update))
+            for event in events:
+                run.happen(event)
+    h.assert_close(ours.results(), plain.results(), 1e-5 if program.policy == "float32" else 5e-3)

@@ -1,0 +1,148 @@
+"""`prepare`, the warm-up, `stock_weights` and `revert(copy=True)`."""
+
+import json
+import zipfile
+
+import numpy as np
+import pytest
+
+import keras_syncbn as ksb
+from tests.helpers import harness as h
+from tests.helpers import models, reference
+from tests.helpers.harness import keras
+from tests.helpers.models import Norm, fit, small, values
+
+layers = keras.layers
+X = np.concatenate(h.pieces([(8, 3)] * 4)) / 2
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, (True, True)),
+        ({"fuse": False}, (False, True)),
+        ({"momentum_warmup": False}, (True, False)),
+        ({"updates": "call"}, (True, False)),
+    ],
+)
+def test_the_defaults(options, expected):
+    model = small()
+    assert ksb.prepare(model, **options) is model
+    config = model.layers[1].get_config()
+    assert (config["fuse"], config["momentum_warmup"]) == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"updates": "call", "momentum_warmup": True}, "`momentum_warmup=True` and `updates"),
+        ({"axis": 1}, "axis"),
+        ({"recompute": 1}, "`recompute`"),
+    ],
+)
+def test_bad_options_change_nothing(options, message):
+    model = small()
+    model.compile("adam", "mse")
+    with pytest.raises((TypeError, ValueError), match=message):
+        ksb.prepare(model, **options)
+    assert (type(model), type(model.layers[1]), type(model.optimizer)) == (
+        keras.Sequential,
+        Norm,
+        keras.optimizers.Adam,
+    )
+
+
+def test_it_takes_a_model_without_normalization_but_none_that_is_not_built():
+    model = ksb.prepare(keras.Sequential([keras.Input((3,)), layers.Dense(1)]), accumulated=True)
+    model.compile("sgd", "mse")
+    assert hasattr(model.optimizer, "flush")
+    with pytest.raises(ValueError, match="not built"):
+        ksb.prepare(models.Net())
+
+
+@pytest.mark.parametrize(("replicas", "steps", "override"), [(0, 1, None), (2, 2, 0.15)])
+def test_the_warm_up_follows_its_formula(replicas, steps, override):
+    with h.scope(replicas):
+        warm, cold = (ksb.BatchNormReplica(momentum=0.22, momentum_warmup=w) for w in (True, False))
+        inputs = keras.Input((3,))
+        model = keras.Model(inputs, warm(inputs) + cold(inputs))
+        optimizer = h.SGD(0.1, gradient_accumulation_steps=steps, bn_momentum=override)
+    train, width = h.trainer(replicas, model, optimizer), replicas or 1
+    expected = {warm: (0.0, 1.0), cold: (0.0, 1.0)}
+    for update in range(5):
+        data = h.pieces([(4, 3)] * width * steps, mean=update, seed=update)
+        for start in range(0, len(data), width):
+            train(data[start : start + width])
+        usual = override or 0.22
+        for layer, momentum in ((warm, min(usual, update / (update + 9))), (cold, usual)):
+            expected[layer] = reference.moving(data, momentum, *expected[layer])
+            h.assert_statistics(layer, expected[layer])
+
+
+@pytest.mark.parametrize("policy", ["float32", "mixed_float16"])
+def test_a_stock_run_switches_over(policy, tmp_path):
+    keras.mixed_precision.set_global_policy(policy)
+    # Adam would magnify the rounding in the gradient of a bias before normalization.
+    stock = keras.Sequential(
+        [keras.Input((3,)), layers.Dense(6, use_bias=False), *small().layers[1:]]
+    )
+    stock.compile(keras.optimizers.Adam(0.01), "mse", metrics=["mae"])
+    fit(stock, X, 8, epochs=2)
+    stock.save(tmp_path / "stock.keras")
+    model = keras.models.load_model(tmp_path / "stock.keras")
+    ksb.prepare(model, unbiased=False, momentum_warmup=False)
+    ours, expected = (fit(each, X, 8).history for each in (model, stock))
+    tolerance = 1e-5 if policy == "float32" else 2e-3
+    h.assert_close([*values(model), ours["mae"]], [*values(stock), expected["mae"]], tolerance)
+    model.save(tmp_path / "ours.keras")
+    loaded = keras.models.load_model(tmp_path / "ours.keras")
+    for each in (loaded, model):
+        fit(each, X, 8)
+    h.assert_close(values(loaded), values(model), 1e-6)
+
+
+@pytest.mark.parametrize("replicas", [0, 2])
+def test_preparing_in_the_middle_of_an_update_keeps_what_is_held(replicas):
+    results = []
+    for switch in (False, True):
+        with h.scope(replicas):
+            model = ksb.wrap_model(small())
+            model.compile(h.SGD(0.1, momentum=0.9, gradient_accumulation_steps=2), "mse")
+        fit(model, X[:24], 8)
+        if switch:
+            ksb.prepare(model)
+        fit(model, X[8:], 8)
+        results.append(values(model)[:4])
+    h.assert_close(*results)
+
+
+@pytest.mark.parametrize("build", models.BUILDERS)
+def test_stock_weights_pair_every_mode(build):
+    stock = models.randomized(build())
+    for options in ({"accumulated": True}, {"updates": "call"}):
+        model = ksb.convert(build(), **options)
+        for mine, theirs in zip(ksb.stock_weights(model), stock.weights, strict=True):
+            mine.assign(theirs)
+        h.assert_close([model(X)], [stock(X)], 1e-6)
+    assert list(map(id, ksb.stock_weights(stock))) == list(map(id, stock.weights))
+
+
+@pytest.mark.parametrize("build", models.BUILDERS)
+def test_a_copy_is_stock_and_the_model_trains_on(build):
+    with h.scope(2):
+        model = ksb.prepare(models.randomized(build()), accumulated=True)
+        model.compile(h.SGD(0.1, gradient_accumulation_steps=2), "mse")
+    optimizer, expected = model.optimizer, model(X)
+    copy = ksb.revert(model, copy=True)
+    assert "keras_syncbn" not in str(keras.utils.serialize_keras_object(copy))
+    assert model.optimizer is optimizer and any(map(ksb.is_statistic, model.weights))
+    model.set_weights([weight + 1 for weight in values(model)])
+    h.assert_close([copy(X)], [expected], 1e-6)
+
+
+def test_a_file_names_the_package_where_keras_reports_a_missing_class(tmp_path):
+    model = ksb.prepare(small())
+    cls = type(model)
+    model.save(tmp_path / "model.keras")
+    config = json.loads(zipfile.ZipFile(tmp_path / "model.keras").read("config.json"))
+    assert "keras_syncbn" in config["class_name"] and type(model) is cls

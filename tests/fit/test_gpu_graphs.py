@@ -1,0 +1,165 @@
+"""The steps of `fit` trace for GPUs, have a kernel for every op, and seldom wait for the device."""
+
+import contextlib
+
+import pytest
+import tensorflow as tf
+from tensorflow.python.distribute import mirrored_run, mirrored_strategy
+
+import keras_syncbn as ksb
+from keras_syncbn._kernels import dispatch
+from tests.helpers import harness as h
+from tests.helpers import virtual_gpus
+from tests.helpers.harness import keras
+
+layers = keras.layers
+# These are the rows of the README's table.
+ROWS = {
+    "default": {},
+    "synchronized": {"synchronized": True},
+    "accumulated": {"accumulated": True},
+    "call": {"updates": "call"},
+} | ({"recompute": {"recompute": True}} if h.KERAS_3 else {})
+
+
+@pytest.fixture(autouse=True)
+def _as_for_gpus(monkeypatch):
+    for module in (mirrored_run, mirrored_strategy):
+        monkeypatch.setattr(module, "_is_gpu_device", lambda device: True)
+    monkeypatch.setattr(dispatch, "device_type", lambda _: "GPU")
+    monkeypatch.setattr(tf.test, "is_built_with_gpu_support", lambda: True)
+
+
+def network(blocks, points=False):
+    """With `points`, it has layers that run as plain ops too."""
+    x = inputs = keras.Input((6, 5, 4))
+    for _ in range(blocks):
+        x = layers.ReLU()(layers.BatchNormalization()(layers.Conv2D(4, 3, padding="same")(x)))
+    x = layers.Flatten()(x) if points else x
+    for _ in range(blocks * points):
+        x = layers.ReLU()(layers.BatchNormalization()(layers.Dense(4)(x)))
+    return keras.Model(inputs, x)
+
+
+class Traced(Exception):
+    pass
+
+
+def step_of_fit(gpus, blocks, options, jit=False):
+    strategy = virtual_gpus.strategy(gpus)
+    with strategy.scope():
+        model = ksb.prepare(network(blocks, points=True), **options)
+        steps = 2 if "accumulated" in options else None
+        model.compile(h.SGD(gradient_accumulation_steps=steps), "mse", jit_compile=jit)
+        model.optimizer.build(model.trainable_weights)
+    data = tf.data.Dataset.from_tensor_slices((tf.ones((7, 6, 5, 4)), tf.ones((7, 4)))).batch(4)
+    batches = iter(strategy.experimental_distribute_dataset(data))
+
+    def trace(_):
+        step = tf.function(model.train_function.__call__) if h.KERAS_3 else model.train_function
+        raise Traced(step.get_concrete_function(batches))
+
+    with pytest.raises(Traced) as stopped:
+        model.fit(data, verbose=0, callbacks=[keras.callbacks.LambdaCallback(on_train_begin=trace)])
+    return stopped.value.args[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("gpus", [1, 2])
+@pytest.mark.parametrize("row", ROWS)
+def test_no_wait_grows_with_the_layers(row, gpus):
+    (_, shallow), (without_kernel, deep) = (
+        virtual_gpus.faults(virtual_gpus.optimized(step_of_fit(gpus, blocks, ROWS[row])))
+        for blocks in (1, 2)
+    )
+    assert not without_kernel
+    assert deep.total() <= shallow.total(), deep - shallow
+
+
+def test_a_wait_and_a_missing_kernel_are_seen():
+    @tf.function(autograph=False)
+    def step(x):
+        with tf.device("CPU:1"):
+            return tf.zeros(tf.shape(x, tf.int64) // 2), tf.strings.as_string(x)
+
+    without_kernel, waits = virtual_gpus.faults(
+        virtual_gpus.optimized(step.get_concrete_function(tf.TensorSpec([None])))
+    )
+    assert "AsString" in without_kernel and waits["FloorDiv", "Fill"] == 1
+
+
+@pytest.mark.parametrize("row", ROWS)
+def test_a_compiled_step_traces_for_one_gpu(row):
+    library = step_of_fit(1, 1, ROWS[row], jit=True).graph.as_graph_def().library
+    assert any(
+        f.attr["_XlaMustCompile"].b and "Conv2D" in {n.op for n in f.node_def}
+        for f in library.function
+    )
+
+
+def test_the_check_of_a_weight_has_its_kernels():
+    with virtual_gpus.strategy(1).scope():
+        variable, optimizer = tf.Variable(1.0), h.SGD(gradient_accumulation_steps=2)
+        optimizer.build([variable])
+
+    def step(weight):
+        virtual_gpus.strategy(1).run(
+            lambda: optimizer.apply_gradients([(weight, variable)], weight=weight)
+        )
+
+    traced = tf.function(step, autograph=False).get_concrete_function(tf.TensorSpec(()))
+    assert not virtual_gpus.faults(virtual_gpus.optimized(traced))[0]
+
+
+@contextlib.contextmanager
+def automatic_mixed_precision(enabled):
+    tf.config.optimizer.set_experimental_options({"auto_mixed_precision": enabled})
+    try:
+        yield
+    finally:
+        tf.config.optimizer.set_experimental_options({"auto_mixed_precision": False})
+
+
+def optimized_pass(model, batch, backward=True, mixed=False):
+    weights = [weight for weight in model.trainable_weights if not ksb.is_statistic(weight)]
+
+    def step(x):
+        with tf.device("CPU:1"):
+            with tf.GradientTape() if backward else contextlib.nullcontext() as tape:
+                loss = tf.reduce_sum(tf.sin(model(x, training=True)))
+            return tape.gradient(loss, weights) if backward else loss
+
+    with automatic_mixed_precision(mixed):
+        traced = tf.function(step, autograph=False).get_concrete_function(
+            tf.TensorSpec((batch, 6, 5, 4))
+        )
+    return virtual_gpus.optimized(traced, mixed)
+
+
+def transposes(graph):
+    return sum(node.op == "Transpose" for node in graph.node)
+
+
+@pytest.mark.parametrize("fuse", [False, True])
+@pytest.mark.parametrize(
+    ("batch", "backward", "mixed"),
+    [(8, True, False), (None, True, False), (None, False, False), (None, True, True)],
+)
+def test_six_blocks_have_two_transposes_at_most(fuse, batch, backward, mixed):
+    count = transposes(optimized_pass(ksb.convert(network(6), fuse=fuse), batch, backward, mixed))
+    assert count <= 2
+
+
+def test_the_other_layout_would_have_many(monkeypatch):
+    monkeypatch.setattr(dispatch, "comes_channels_first", lambda *_: False)
+    assert transposes(optimized_pass(ksb.convert(network(6)), 8)) > 20
+
+
+def test_automatic_mixed_precision_leaves_the_plain_kernels_alone():
+    graph = optimized_pass(ksb.convert(network(1, points=True)), None, mixed=True)
+    nodes = [
+        *graph.node,
+        *(node for function in graph.library.function for node in function.node_def),
+    ]
+    halves = {node.op for node in nodes if "T" in node.attr and node.attr["T"].type == tf.float16}
+    assert "MatMul" in halves and not halves & {"Pack", "Unpack", "Mul", "Sub"}

@@ -1,0 +1,164 @@
+"""Draws a user's program at random: a model, its options, a split and a way of running it."""
+
+import dataclasses
+
+import numpy as np
+import tensorflow as tf
+
+from tests.helpers import harness as h
+from tests.helpers.harness import keras
+from tests.helpers.models import register
+
+layers = keras.layers
+WIDTH, LENGTH, MOMENTUM, RATE = 4, 3, 0.5, 0.1
+BLOCKS = ("plain", "branch", "shared", "nested", "regularized", "dropout", "cond", "traced")
+EVENTS = ("save", "weights", "compile", "restart", "freeze", "evaluate", "audit", "revert", "set")
+
+
+@dataclasses.dataclass
+class Program:
+    blocks: list
+    activation: str
+    inputs: str  # "plain", "masked" or "dict"
+    policy: str
+    options: dict
+    replicas: int
+    sizes: list  # for each update, the rows of its micro-batches
+    run: str  # "fit", "own step", "eager", "xla" or "loop"
+    events: list  # for each gap between two updates, what happens in it
+
+    @property
+    def steps(self):
+        return len(self.sizes[0])
+
+
+def draw(seed):
+    random = np.random.default_rng(seed)
+
+    def pick(*choices):
+        return choices[random.integers(len(choices))]
+
+    replicas, steps = pick(0, 0, 2), pick(1, 2, 3)
+    run = pick(*["eager"] * 6, "fit", "fit", "own step", "loop", "loop", "xla")
+    mode = pick({}, {"synchronized": True}, {"updates": "call"}, {"accumulated": steps > 1})
+    options = {**mode, "fuse": pick(False, True), "unbiased": pick(False, True)}
+    options["momentum_warmup"] = "updates" not in mode and pick(False, True)
+    options["recompute"] = pick(False, True) and h.KERAS_3
+    blocks = [pick(*BLOCKS) for _ in range(pick(1, 2))]
+    events = [[pick(*EVENTS) for _ in range(pick(1, 2))] for _ in range(pick(1, 1, 1, 2))]
+
+    # The rest leaves out what the manual names as a limit, and what has no one right answer.
+    communicates = replicas and any(mode.values())
+    if (communicates and run == "xla") or (replicas and run == "eager" and not h.KERAS_3):
+        run = "fit"
+    repeatable = (
+        h.KERAS_3 and not replicas and run != "xla" and not any("save" in e for e in events)
+    )
+    left_out = ["dropout"] * (not repeatable) + ["cond", "traced"] * bool(communicates)
+    # A user's own `tf.function` keeps the trace that it has.
+    left_out += ["traced"] * any({"freeze", "revert"} & set(each) for each in events)
+    blocks = ["plain" if block in left_out else block for block in blocks]
+    # XLA compiles for each number of rows, which takes long.
+    rows = (9,) if run == "xla" else (6, 9, 12)
+    sizes = [[pick(*rows) for _ in range(steps)]] * (len(events) + 1)
+    inputs = pick("plain", "masked", "plain" if replicas else "dict")
+    policy = pick(*["float32"] * 5, "mixed_float16")
+    activation = pick("swish", "gelu", "relu" if policy == "float32" else "tanh")
+    return Program(blocks, activation, inputs, policy, options, replicas, sizes, run, events)
+
+
+def micro_batches(program, update):
+    """Every row has another mean, so that each replica and micro-batch has one too."""
+    random, found = np.random.default_rng(update), []
+    for place, rows in enumerate(program.sizes[update]):
+        x = (
+            random.normal(size=(rows, LENGTH, WIDTH))
+            + np.linspace(0, 2, rows)[:, None, None]
+            - place
+        )
+        y = np.sin(x[..., :2]).astype("float32")
+        if program.inputs == "masked":
+            x[::2, 1 + place % 2 :] = 0
+        x = x.astype("float32")
+        if program.inputs == "dict":
+            x = {"edges": np.ones((1 + 40 * place, 2), "float32"), "x": x}
+        found.append((x, y))
+    return found
+
+
+@register
+class Branching(layers.Layer):
+    def __init__(self, norm=layers.BatchNormalization, **kwargs):
+        super().__init__(**kwargs)
+        self.supports_masking, self.norm = True, norm(momentum=MOMENTUM)
+
+    def build(self, input_shape):
+        self.norm.build(input_shape)
+
+    def compute_output_shape(self, input_shape):
+        return input_shape
+
+    def call(self, x, training=None, mask=None):
+        usual = tf.reduce_all(tf.abs(x) < 1e4)
+        return tf.cond(usual, lambda: self.norm(x, training=training, mask=mask), lambda: x)
+
+
+@register
+class Traced(Branching):
+    @tf.function
+    def call(self, x, training=None, mask=None):
+        return self.norm(x, training=training, mask=mask)
+
+
+class Untraced(Branching):
+    def call(self, x, training=None, mask=None):
+        return self.norm(x, training=training, mask=mask)
+
+
+@register
+class AddEdges(layers.Layer):
+    def call(self, inputs):
+        return inputs[0] + tf.reduce_mean(inputs[1])
+
+
+@register
+class OwnStep(keras.Model):
+    def train_step(self, data):
+        with tf.GradientTape() as tape:
+            loss = self.compute_loss(*data, self(data[0], training=True))
+        variables = self.trainable_weights
+        gradients = h.scaled_gradients(self.optimizer, tape, loss, variables)
+        self.optimizer.apply_gradients(zip(gradients, variables))
+        return {"own": tf.constant(1.0)}
+
+
+def build(program, norm=layers.BatchNormalization, traced=Traced):
+    """Returns the stock model, with the same weights each time."""
+    seeds = iter(range(1, 100))
+
+    def dense(width=WIDTH, **options):
+        start = keras.initializers.GlorotUniform(next(seeds))
+        return layers.Dense(width, kernel_initializer=start, **options)
+
+    def activated(x):
+        return layers.Activation(program.activation)(x)
+
+    x = inputs = keras.Input((LENGTH, WIDTH), name="x")
+    if program.inputs == "dict":
+        inputs = {"edges": keras.Input((2,), name="edges"), "x": x}
+        x = AddEdges()([x, inputs["edges"]])
+    x = layers.Masking()(x) if program.inputs == "masked" else x
+    for block in program.blocks:
+        y = dense(kernel_regularizer="l2" if block == "regularized" else None)(x)
+        if block in ("cond", "traced"):
+            x = activated((traced if block == "traced" else Branching)(norm)(y))
+        elif block == "nested":
+            inner = keras.Input((LENGTH, WIDTH))
+            x = keras.Model(inner, activated(norm(momentum=MOMENTUM)(inner)))(y)
+        else:
+            layer = norm(momentum=MOMENTUM)
+            y = layer(dense()(activated(layer(y)))) if block == "shared" else layer(y)
+            x = activated(layers.Add()([x, y]) if block == "branch" else y)
+            x = layers.Dropout(0.3, seed=next(seeds))(x) if block == "dropout" else x
+    cls = OwnStep if program.run == "own step" else keras.Model
+    return cls(inputs=inputs, outputs=dense(2, dtype="float32")(x))

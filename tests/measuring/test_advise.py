@@ -1,0 +1,122 @@
+"""`advise`."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import keras_syncbn as ksb
+from tests.helpers import harness as h
+from tests.helpers import models
+from tests.helpers.harness import keras
+from tests.helpers.mixing_losses import dice
+from tests.helpers.models import Norm, first_input, small
+
+layers = keras.layers
+X = np.concatenate(h.pieces([(8, 3)] * 4)) / 2
+ROWS = np.random.default_rng(0).normal(size=(1024, 3)).astype("float32")
+
+
+def advise(model, data, **options):
+    return ksb.advise(model, data, **{"batch_size": 32, "verbose": 0, **options})
+
+
+def true_noise(x, batch, rows):
+    def normalized(size):
+        groups = x.reshape(-1, size, x.shape[-1])
+        return (
+            (groups - groups.mean(1, keepdims=True)) / np.sqrt(groups.var(1, keepdims=True) + 1e-3)
+        ).ravel()
+
+    return np.sqrt(np.mean((normalized(rows) - normalized(batch)) ** 2))
+
+
+@pytest.mark.parametrize("options", [None, {"accumulated": True}, {"updates": "call"}])
+def test_the_noise_is_that_of_the_outputs_and_nothing_changes(options):
+    with h.scope(2):
+        model = small() if options is None else ksb.prepare(small(), **options)
+    before = model.get_weights()
+    data = tf.data.Dataset.from_tensor_slices(X).batch(5)
+    (row,) = advise(model, data, batch_size=16, micro_batch_size=4, replicas=2).layers
+    assert row.name == model.layers[1].name
+    h.assert_close([row.noise], [true_noise(first_input(model, X), 16, 4)])
+    h.assert_close(model.get_weights(), before, 0)
+
+
+@pytest.mark.parametrize(
+    ("split", "data", "expected"),
+    [
+        ({}, ROWS, {}),
+        ({"batch_size": 256, "micro_batch_size": 64, "replicas": 2}, ROWS, {}),
+        ({"micro_batch_size": 2}, ROWS, {"accumulated": True}),
+        ({"replicas": 16}, ROWS, {"synchronized": True}),
+        ({"batch_size": 128, "micro_batch_size": 2, "replicas": 32}, ROWS, {"synchronized": True}),
+        ({"batch_size": 1024, "replicas": 2}, np.sort(ROWS, 0), {"synchronized": True}),
+    ],
+)
+def test_the_options(split, data, expected):
+    advice = advise(small(), data, **split)
+    assert advice.options == expected and advice.loss_splits is None
+    assert f"prepare(model{''.join(f', {name}=True' for name in expected)})" in str(advice)
+
+
+def test_the_worst_layer_is_first_and_frozen_ones_are_left_out():
+    inputs = keras.Input((64, 3))
+    x = Norm(name="wide")(Norm(name="frozen", trainable=False)(inputs))
+    model = keras.Model(inputs, Norm(name="pooled")(layers.GlobalMaxPooling1D()(x)))
+    advice = advise(model, ROWS.reshape(16, 64, 3), batch_size=8, micro_batch_size=2)
+    assert [row.name for row in advice.layers] == ["pooled", "wide"]
+    assert "pooled" in str(advice) and "wide" not in str(advice)
+    assert ("recompute=True" in str(advice)) == h.KERAS_3
+
+
+def ignoring(y_true, y_pred):
+    logits = tf.concat([y_pred, -y_pred], -1)
+    return keras.losses.sparse_categorical_crossentropy(y_true - 1, logits, True, ignore_class=-1)
+
+
+@pytest.mark.parametrize(
+    ("loss", "splits"),
+    [
+        ("mse", True),
+        (ignoring, True),
+        (keras.losses.Huber(reduction="sum"), True),
+        (dice, False),
+        (ksb.WholeBatchLoss(dice), False),
+    ],
+    ids=["mean", "ignore_class", "sum", "dice", "whole batch"],
+)
+def test_whether_the_loss_splits(loss, splits):
+    model = keras.Sequential([keras.Input((3,)), Norm(), layers.Dense(1, "sigmoid")])
+    model.compile("sgd", loss)
+    advice = advise(
+        model, (ROWS, np.float32(ROWS[:, :1] > 0.5)), micro_batch_size=4, replicas=2, steps=1
+    )
+    assert advice.loss_splits is splits and ("WholeBatchLoss" in str(advice)) != splits
+
+
+@pytest.mark.parametrize(
+    ("build", "data", "options", "message"),
+    [
+        (small, ROWS, {"micro_batch_size": 5}, "multiple of.*Use 35"),
+        (small, ROWS, {"replicas": 3}, "multiple of"),
+        (small, ROWS, {"replicas": 0}, "`replicas`"),
+        (small, ROWS[:31], {}, "at least 32 rows"),
+        (small, ROWS[:64], {"steps": 3}, "at least 96 rows"),
+        (small, ROWS * np.nan, {}, "not finite"),
+        (models.Net, ROWS, {}, "not built"),
+    ],
+)
+def test_errors_name_the_fix(build, data, options, message):
+    with pytest.raises(ValueError, match=message):
+        advise(build(), data, **options)
+
+
+def test_it_shows_progress_and_names_stay_text(capsys, tmp_path):
+    advice = advise(small(), ROWS, micro_batch_size=2, verbose="auto")
+    assert "64/64" in capsys.readouterr().out
+    name = r"<img src=x>$\nonsense$"
+    object.__setattr__(advice.layers[0], "name", name)
+    assert "<img" not in advice._repr_html_() and "&lt;img" in advice._repr_html_()
+    figure = advice.plot()
+    figure.savefig(tmp_path / "advice.png")
+    assert figure.axes[0].get_yticklabels()[0].get_text() == name

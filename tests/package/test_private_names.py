@@ -1,0 +1,177 @@
+"""Every private name that the package relies on exists.
+
+A new Keras that renamed a private method would otherwise just skip our override of it.
+"""
+
+import ast
+import importlib
+import re
+import types
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.distribute import distribute_lib
+from tensorflow.python.eager.polymorphic_function import attributes
+from tensorflow.python.framework import ops
+from tensorflow.python.ops.parallel_for import control_flow_ops
+
+from keras_syncbn import _compat
+from tests.helpers import harness as h
+from tests.helpers.harness import keras
+
+SOURCE = Path(_compat.__file__).parents[1]
+OTHER_KERAS = "keras2" if h.KERAS_3 else "keras3"
+MODULES = {
+    path: ast.parse(path.read_text())
+    for path in SOURCE.rglob("*.py")
+    if OTHER_KERAS not in path.parts
+}
+# These belong to Python or to this package, or end public names.
+NOT_THEIRS = """
+    _asdict _fields _replace _JIT _constraint _initializer _regularizer
+    _asked_synchronized _delivery _holders
+    _aggregate _build_on _earlier_sum _intercept _look_for_scaler _note_metrics_read _protect
+    _for_iterator _model _one_step _replica_step _run _run_merging _strategy _trace _traces
+"""
+
+
+def stock_objects():
+    """Pairs each stock object with the private names that are used on it."""
+    accumulating = {"gradient_accumulation_steps": 2} if h.KERAS_3 else {}
+    optimizer = keras.optimizers.SGD(use_ema=True, **accumulating)
+    layer = keras.layers.BatchNormalization()
+    model = keras.Sequential([keras.Input((1, 1, 1)), layer])
+    model.compile(optimizer, "mse", run_eagerly=True)
+    model.train_on_batch(*np.ones((2, 2, 1, 1, 1)))
+    with h.scope(2):
+        component = tf.Variable(0.0).values[0]
+    yield component, "_distribute_strategy _handle"
+    yield h.strategy(2).extended, "_use_merge_call"
+    yield distribute_lib, "_get_default_replica_context"
+    traced = tf.function(tf.custom_gradient(lambda x: (x, lambda dy: dy))).get_concrete_function(
+        tf.ones(1)
+    )
+    (custom,) = (op for op in traced.graph.get_operations() if op.type == "IdentityN")
+    yield custom, "_is_stateful _update_input"
+    yield traced.graph, "_create_op_internal"
+    yield types.SimpleNamespace(**custom.node_def.attr), "_gradient_op_type"
+    yield types.SimpleNamespace(**{attributes.NO_INLINE: True}), "_noinline"
+    yield ops.gradient_registry, "_registry"
+    yield tf.function(tf.sin).get_concrete_function(1.0).outputs[0].op, "_gradient_function"
+    yield control_flow_ops, "_pfor_impl"
+    yield keras.layers.Masking()(tf.ones((1, 1, 1))), "_keras_mask"
+    yield keras.activations.sigmoid(tf.ones(1)), "_keras_logits"
+    if h.KERAS_3:
+        yield layer, "_build_shapes_dict _delete_tracking _flatten_layers _reduction_axes"
+        yield layer, "_losses _track_variable _untrack_variable _tracker"
+        yield layer.gamma, "_initialize _path _value"
+        yield optimizer, "_accumulated_gradients _all_reduce_sum_gradients _distribution_strategy"
+        yield optimizer, "_iterations _learning_rate _model_variables_moving_average"
+        yield optimizer, "_track_variable _untrack_variable _trainable_variables"
+        yield optimizer, "_trainable_variables_indices _variables"
+        yield model, "_compile_config _compile_loss _compile_metrics _distribute_strategy"
+        yield model, "_loss_tracker _make_function"
+        yield model, "_maybe_symbolic_build"
+        yield model._compile_loss, "_flat_losses _user_loss _user_loss_weights"
+        yield keras.losses.Dice(), "_fn_kwargs"
+        yield keras.callbacks.SwapEMAWeights(), "_ema_weights_in_model"
+        yield tf.type_spec_from_value(h.distribute(2, [1.0, 2.0])), "_value_specs"
+        yield model, "_jit_compile"
+        trainer = _compat.selection.internal("backend.tensorflow.trainer")
+        yield trainer.TFEpochIterator, "_get_iterator"
+    else:
+        legacy = keras.optimizers.legacy.SGD()
+        for inner in (optimizer, legacy):
+            keras.mixed_precision.LossScaleOptimizer(inner)
+            yield inner, "_is_wrapped_by_loss_scale_optimizer"
+        yield layer, "_data_format _flatten_layers _get_training_value _param_shape"
+        yield layer, "_trainable_weights _non_trainable_weights _eager_losses"
+        yield optimizer, "_built _variables"
+        yield legacy, "_aggregate_gradients _compute_gradients _create_all_weights"
+        yield legacy, "_track_trackable _weights"
+        yield tf.Module(), "_delete_tracking"
+        yield model, "_compile_config _is_compiled _reset_compile_cache _steps_per_execution"
+        yield model, "_jit_compile _metrics"
+        yield model.compiled_loss, "_losses _get_loss_object _output_names"
+        yield model.compiled_loss, "_user_losses _user_loss_weights"
+
+
+def private_names(tree, fields=("attr", "name", "value")):
+    names = (getattr(node, field, None) for node in ast.walk(tree) for field in fields)
+    return {n for n in names if isinstance(n, str) and re.fullmatch(r"_(?!_|syncbn)\w+", n)}
+
+
+def defined_in(tree):
+    """Returns the names of a module's functions and classes, and of all that it assigns."""
+    stored = [node for node in ast.walk(tree) if isinstance(getattr(node, "ctx", None), ast.Store)]
+    return private_names(tree, ["name"]) | {
+        getattr(n, "attr", None) or getattr(n, "id", None) for n in stored
+    }
+
+
+def test_every_private_name_exists_and_is_listed_here():
+    listed = [(owner, name) for owner, names in stock_objects() for name in names.split()]
+    assert [name for owner, name in listed if not hasattr(owner, name)] == []
+    unlisted = set()
+    for tree in (tree for path, tree in MODULES.items() if "_compat" in path.parts):
+        own = {getattr(node, "name", None) for node in tree.body}
+        imported = {node.name for node in ast.walk(tree) if isinstance(node, ast.alias)}
+        unlisted |= private_names(tree) - own - imported
+    assert unlisted - {name for _, name in listed} - set(NOT_THEIRS.split()) == set()
+
+
+def uses_of_private_modules(tree):
+    """Yields each expression that starts from a private module of TensorFlow or Keras."""
+    imports = [
+        n
+        for n in ast.walk(tree)
+        if isinstance(n, ast.ImportFrom) and re.match(r"tensorflow\.|keras\.src", n.module)
+    ]
+    roots = [
+        r"tf\.__internal__",
+        r"(selection\.)?internal\('[\w.]+'\)",
+        *(a.name for n in imports for a in n.names),
+    ]
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute) and re.fullmatch(
+            rf"({'|'.join(roots)})(\.\w+)+", ast.unparse(node)
+        ):
+            yield ast.unparse(node)
+
+
+def test_all_that_is_taken_from_private_modules_exists():
+    uses = [(path, use) for path, tree in MODULES.items() for use in uses_of_private_modules(tree)]
+    assert len(uses) > 20 and all("_compat" in path.parts for path, _ in uses)
+    for path, use in uses:
+        module = ".".join(path.relative_to(SOURCE.parent).with_suffix("").parts)
+        assert eval(use, vars(importlib.import_module(module))) is not None
+
+
+def test_only_compat_touches_private_names():
+    others = [tree for path, tree in MODULES.items() if "_compat" not in path.parts]
+    ours = set(NOT_THEIRS.split()).union(*map(defined_in, others))
+    assert set().union(*map(private_names, others)) - ours == set()
+
+
+def test_imports_point_down():
+    order = [
+        "_commands",
+        "_measuring",
+        "_conversion",
+        "_fit",
+        "_recomputing",
+        "_optimizer",
+        "_layer",
+        "_kernels",
+        "_statistics",
+        "_compat",
+    ]
+    for path, tree in MODULES.items():
+        if (folder := path.relative_to(SOURCE).parts[0]) in order:
+            imports = (
+                ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)
+            )
+            assert not set(re.findall(r"\b_\w+", " ".join(imports))) & set(
+                order[: order.index(folder)]
+            ), path

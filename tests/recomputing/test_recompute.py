@@ -1,0 +1,213 @@
+"""`recompute=True` changes no result, and keeps fewer activations."""
+
+import functools
+import pickle
+
+import pytest
+import tensorflow as tf
+
+import keras_syncbn as ksb
+from tests.helpers import harness as h
+from tests.helpers import models
+from tests.helpers.harness import keras
+from tests.helpers.models import Norm
+from tests.helpers.recomputed import Blocks, X, copied, train, unet
+
+layers = keras.layers
+
+
+class Stateful(layers.Layer):
+    """Counts its calls, and adds a loss and a metric."""
+
+    def build(self, input_shape):
+        self.calls = self.add_weight(shape=(), initializer="zeros", trainable=False)
+        self.level = keras.metrics.Mean(name="level")
+
+    def call(self, x, training=None):
+        if training:
+            self.calls.assign_add(1)
+        self.add_loss(tf.reduce_mean(x**2))
+        self.level.update_state(x)
+        return x * (1 + self.calls / 10)
+
+
+class Masked(layers.Layer):
+    def compute_mask(self, inputs, mask=None):
+        return keras.ops.greater(inputs[..., 0], 0)
+
+    def call(self, x):
+        return x + 0
+
+
+class Penalized(keras.Model):
+    def train_step(self, data):
+        with tf.GradientTape() as outer:
+            with tf.GradientTape() as inner:
+                inner.watch(data[0])
+                loss = self.compute_loss(*data, predicted := self(data[0], training=True))
+            loss += 100 * tf.reduce_sum(inner.gradient(loss, data[0]) ** 2)
+        self.optimizer.apply(outer.gradient(loss, self.trainable_weights), self.trainable_weights)
+        return self.compute_metrics(*data, predicted)
+
+
+def shared_and_frozen():
+    shared = Norm()
+    return [
+        shared,
+        layers.Dense(8, "tanh", trainable=False),
+        shared,
+        Masked(),
+        Norm(),
+        Norm(trainable=False),
+    ]
+
+
+def with_state():
+    normalized = layers.SpectralNormalization(layers.Dense(8))
+    return [layers.Dropout(0.3), layers.GaussianNoise(0.1), Stateful(), normalized]
+
+
+# The model, and what else `train` gets.
+CASES = {
+    "shared, frozen and masked": (lambda: unet(shared_and_frozen), {"fuse": False}),
+    "dropout and other state": (lambda: unet(with_state), {}),
+    "subclassed": (Blocks, {"updates": "call", "renorm": True}),
+    "unknown sizes": (lambda: unet(size=None), {"virtual_batch_size": 3}),
+    "a gradient penalty in an own step": (lambda: unet(cls=Penalized), {}),
+    "XLA": (lambda: unet(lambda: [layers.Dropout(0.3)]), {"jit": True}),
+    "two replicas": (unet, {"replicas": 2, "accumulated": True, "steps": 2}),
+    "XLA on two replicas": (unet, {"replicas": 2, "jit": True}),
+    "mixed precision": (unet, {"policy": "mixed_bfloat16"}),
+}
+
+
+@h.keras_3_only
+@pytest.mark.filterwarnings("ignore:.*does not support masking")
+@pytest.mark.parametrize("case", CASES)
+def test_fit_gives_the_same_variables_and_logs(case):
+    make, options = CASES[case][0], dict(CASES[case][1])
+    replicas = options.pop("replicas", 0)
+    keras.mixed_precision.set_global_policy(options.pop("policy", "float32"))
+    with copied() as kinds:
+        results = [
+            train(make, recompute, h.scope(replicas), **options) for recompute in (True, False)
+        ]
+    h.assert_close(*results)
+    assert {"Conv2D", "BatchMatMulV2", "MatMul"} & set(kinds()) and not any(
+        "Collective" in kind for kind in kinds()
+    )
+
+
+@h.keras_3_only
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["ResNet50", "MobileNetV2", "EfficientNetB0", "DenseNet121"])
+def test_applications(name):
+    # These networks amplify float32's rounding so much that it would hide a fault.
+    keras.mixed_precision.set_global_policy("float64")
+    model = getattr(keras.applications, name)(weights=None, input_shape=(32, 32, 3), classes=3)
+    (x,), results = h.pieces([(3, 32, 32, 3)], "float64"), []
+    start = [variable.numpy() for variable in ksb.prepare(model).variables]
+    for recompute in (False, True):
+        ksb.convert(model, recompute=recompute)
+        for variable, value in zip(model.variables, start):
+            variable.assign(value)
+        with copied() as kinds:
+            step = h.trainer(0, model, h.SGD(0.1))
+            step([x]), step([-x])
+        results.append([variable.numpy() for variable in model.variables])
+    h.assert_close(*results, 1e-9)
+    assert len(kinds()) > 100
+
+
+def chain(depth):
+    stack = [
+        layer
+        for _ in range(depth)
+        for layer in (layers.Dense(64, use_bias=False), Norm(), layers.ReLU())
+    ]
+    return keras.Sequential([keras.Input((64,)), *stack])
+
+
+def gradient_step(model, x):
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_sum(tf.sin(model(x, training=True)))
+    return tape.gradient(loss, model.trainable_weights)
+
+
+@h.keras_3_only
+def test_the_backward_pass_reads_few_activations_and_takes_no_moments_again():
+    def inspect(recompute):
+        step = tf.function(
+            functools.partial(gradient_step, ksb.prepare(chain(36), recompute=recompute))
+        )
+        graph = h.after_grappler(step.get_concrete_function(tf.TensorSpec((4096, 64))))
+        calls = [node for node in graph.node if node.op == "PartitionedCall"]
+        moments = [node for node in calls if "_forward_" in node.attr["f"].func.name]
+        return len(moments), sum(
+            "again" in node.name and node.op == "MatMul" for node in graph.node
+        )
+
+    assert inspect(False) == (36, 0)
+    moments, repeated = inspect(True)
+    assert moments == 36 and 18 < repeated < 36
+
+
+@h.keras_3_only
+def test_a_traced_gradient_can_be_differentiated_again():
+    results, x = [], tf.constant(X[:, 0].reshape(-1, 3))
+    for recompute in (False, True):
+        keras.utils.set_random_seed(0)
+        model = Blocks()
+        model(x)
+        first = tf.function(
+            functools.partial(gradient_step, ksb.prepare(model, recompute=recompute))
+        )
+        with tf.GradientTape() as tape:
+            penalty = tf.reduce_sum(first(x)[0] ** 2)
+        results.append(
+            tape.gradient(penalty, [w for w in model.trainable_weights if not ksb.is_statistic(w)])
+        )
+    h.assert_close(*results)
+
+
+@h.keras_3_only
+@pytest.mark.parametrize("make", [unet, Blocks])
+def test_saving_keeps_it_and_revert_undoes_it(make, tmp_path):
+    def recomputes(model):
+        with copied() as kinds:
+            tf.function(functools.partial(gradient_step, model)).get_concrete_function(X)
+        return bool(kinds())
+
+    model, stock = make(), make()
+    model(X), stock(X)
+    ksb.convert(model, recompute=True).save(tmp_path / "model.keras")
+    model.save_weights(tmp_path / "model.weights.h5")
+    stock.load_weights(tmp_path / "model.weights.h5")
+    h.assert_close([stock(X)], [model(X)], 1e-6)
+    loaded = keras.models.load_model(tmp_path / "model.keras")
+    assert recomputes(loaded) and recomputes(
+        ksb.convert(pickle.loads(pickle.dumps(model)), fuse=True)
+    )
+    assert not recomputes(ksb.convert(loaded, recompute=False))
+    assert not recomputes(ksb.revert(model)) and type(model) is type(stock)
+
+
+@h.keras_3_only
+@pytest.mark.parametrize(
+    ("wrap", "cause"), [(lambda call: call, "too few"), (tf.function, "whole step in one")]
+)
+def test_it_warns_once_if_nothing_is_recomputed(wrap, cause):
+    model = ksb.prepare(keras.Sequential([keras.Input((3,)), layers.Dense(1)]), recompute=True)
+    call = wrap(lambda x: model(x, training=True))
+    with pytest.warns(ksb.SyncBNWarning, match=cause) as caught:
+        for rows in (2, 3):
+            h.trainer(0, model, h.SGD(), loss=call)([X[:rows, 0, 0]])
+    assert sum(warning.category is ksb.SyncBNWarning for warning in caught) == 1
+
+
+@h.keras_2_only
+def test_keras_2_is_refused_by_name():
+    model = models.small()
+    with pytest.raises(ValueError, match="`recompute=True` needs Keras 3"):
+        ksb.prepare(model, recompute=True)
+    assert type(model.layers[1]) is Norm
