@@ -42,11 +42,6 @@ def pytest_addoption(parser):
     parser.addoption("--draws", default="0:24", help="the seeds of the random programs, as FROM:TO")
 
 
-def pytest_generate_tests(metafunc):
-    if "draw" in metafunc.fixturenames:
-        metafunc.parametrize("draw", range(*map(int, metafunc.config.option.draws.split(":"))))
-
-
 def pytest_configure(config):
     if config.option.no_grappler:
         tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})

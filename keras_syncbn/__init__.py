@@ -14,7 +14,7 @@ from keras_syncbn._optimizer.wrapper import wrap_optimizer
 from keras_syncbn._statistics.ownership import is_statistic
 from keras_syncbn._warnings import SyncBNWarning
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Advice",
     "Audit",

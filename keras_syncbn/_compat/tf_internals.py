@@ -46,7 +46,15 @@ def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def in_control_flow() -> bool:
     """Whether the calling code is being traced as the body of a loop or a branch."""
-    return getattr(tf.compat.v1.get_default_graph(), "is_control_flow_graph", False)
+    return enclosing_function() is not tf.compat.v1.get_default_graph()
+
+
+def enclosing_function() -> tf.Graph:
+    """Returns the graph that is being traced, or the one around a loop or a branch."""
+    graph = tf.compat.v1.get_default_graph()
+    while getattr(graph, "is_control_flow_graph", False):
+        graph = graph.outer_graph
+    return graph
 
 
 def in_saved_model() -> bool:

@@ -1,12 +1,11 @@
 """Makes a model's activation layers take up the note on a normalization layer's output."""
 
 import functools
-from typing import Any
 
 import tensorflow as tf
 
 from keras_syncbn import _compat, _subclassing
-from keras_syncbn._compat import Config, Model
+from keras_syncbn._compat import Config, Layer, Model
 from keras_syncbn._layer import activations, fusion, layer_search
 
 
@@ -23,10 +22,10 @@ def follow_options(model: Model) -> None:
 class _Fusing(_compat.Mixin):
     """Is the stock layer for any input that does not come from a fusing normalization layer."""
 
-    _syncbn_stock: type
+    _syncbn_stock: type[Layer]
 
     @tf.autograph.experimental.do_not_convert
-    def call(self, inputs: Any) -> Any:
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
         activation = activations.activation_of(self)
         fused = activation and fusion.activate(inputs, activation)
         return super().call(inputs) if fused is None else fused
@@ -35,15 +34,20 @@ class _Fusing(_compat.Mixin):
         return {**super().get_config(), **_subclassing.describe(self._syncbn_stock)}
 
     @classmethod
-    def from_config(cls, config: Config) -> Any:
-        return super().from_config({k: v for k, v in config.items() if k != _subclassing.BASE_KEY})
+    def from_config(cls, config: Config) -> Layer:
+        # Keras 2 reads the signature of `call` when a layer is made, and must see the stock one.
+        layer = cls._syncbn_stock.from_config(
+            {k: v for k, v in config.items() if k != _subclassing.BASE_KEY}
+        )
+        _compat.layers.set_class(layer, cls)
+        return layer
 
 
 class FusedActivation(_subclassing.Loader):
     """Loads a saved activation layer of a model that was converted with `fuse=True`."""
 
     @classmethod
-    def from_config(cls, config: Config) -> Any:
+    def from_config(cls, config: Config) -> Layer:
         layer = _subclassing.load_base(dict(config))
         _compat.layers.set_class(layer, _derive(layer.__class__))
         return layer

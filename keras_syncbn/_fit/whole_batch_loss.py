@@ -1,6 +1,8 @@
 """`WholeBatchLoss`."""
 
 import contextlib
+import functools
+import weakref
 
 import tensorflow as tf
 
@@ -39,7 +41,10 @@ class WholeBatchLoss(keras.losses.Loss):
     @tf.autograph.experimental.do_not_convert
     def __call__(self, y_true: Nest, y_pred: Nest, sample_weight: Nest = None) -> tf.Tensor:
         if tf_internals.tape_is_recording():
-            _step.current().warn_if_accumulated = self._warn_of_accumulation
+            graph = weakref.ref(tf_internals.enclosing_function())
+            _step.current().warn_if_accumulated = functools.partial(
+                self._warn_of_accumulation, graph
+            )
         replicas = _collectives.replica_count()
         if replicas == 1:
             with tf_internals.as_on_one_device():
@@ -57,8 +62,9 @@ class WholeBatchLoss(keras.losses.Loss):
     def call(self, y_true: Nest, y_pred: Nest) -> tf.Tensor:
         return self(y_true, y_pred)
 
-    def _warn_of_accumulation(self) -> None:
-        if not self._warned:
+    def _warn_of_accumulation(self, graph: weakref.ref[tf.Graph]) -> None:
+        # An optimizer in another graph belongs to another step.
+        if not self._warned and graph() is tf_internals.enclosing_function():
             self._warned = True
             _warnings.warn(
                 f"`WholeBatchLoss` cannot reach across micro-batches, so '{self.name}' is taken on "

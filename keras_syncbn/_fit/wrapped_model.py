@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_syncbn import _collectives, _compat
+from keras_syncbn import _collectives, _compat, _step
 from keras_syncbn._compat import Config, Model, Nest, Optimizer, keras
 from keras_syncbn._fit import loss_weights
 from keras_syncbn._fit.compiled_calls import CompiledCalls
@@ -60,6 +60,7 @@ class WrappedModelMixin(_compat.models.TrainingHooks):
             if not vars(self).get("_syncbn_watched") or not tf.executing_eagerly():
                 self.__dict__["_syncbn_watched"] = True
                 stack.enter_context(delivery.watching_step())
+            stack.enter_context(_step.setting(warn_if_accumulated=None))
             stack.enter_context(_compiling(self))
             sizes = stack.enter_context(loss_weights.in_step(self, data))
             for updater in updaters_of(self):

@@ -103,7 +103,7 @@ class TrainingCall:
         return Renorm(*state, **(self.options.renorm_clipping or {}))
 
     def _backward_pass(self, by: kernels.Normalizer, kept: kernels.Kept) -> gradients.BackwardPass:
-        units = functools.partial(_gradient_units, self.layer)
+        units = functools.partial(_gradient_units, self.layer, tf_internals.enclosing_function())
         return gradients.BackwardPass(self.run, kept, by.group.size if by.group else 1, units)
 
     def _with_gradient(
@@ -124,6 +124,8 @@ class TrainingCall:
         return gradients.with_gradient(y, inputs + takes_sums, backward)
 
 
-def _gradient_units(layer: Owner) -> GradientUnits:
-    optimizer = layer.delivery.receiver
-    return optimizer.gradient_units() if optimizer and layer.accumulated else GradientUnits()
+def _gradient_units(layer: Owner, forward_graph: tf.Graph) -> GradientUnits:
+    # The gradient of an inner `tf.function` is kept for later steps, so it must infer the units.
+    in_step = tf_internals.enclosing_function() is forward_graph
+    optimizer = layer.delivery.receiver if layer.accumulated and in_step else None
+    return optimizer.gradient_units() if optimizer else GradientUnits()

@@ -6,7 +6,7 @@ import textwrap
 from keras_syncbn._measuring import tables
 
 # A split whose worst layer has more noise than this costs accuracy. docs/study.md has the evidence.
-HARMFUL_NOISE = 0.3
+HARMFUL_NOISE = 0.19
 # Recomputing makes a batch fit that is up to about this many times too large.
 _RECOMPUTE_GAIN = 4
 _MOST_LISTED = 5

@@ -60,13 +60,13 @@ def advise(
     moments: list[list[np.ndarray]] = []
     loss_splits = []
     with probes.attached(model, runner.probes):
-        for batch in _whole_batches(model, data, batch_size, wanted, least=steps or 1):
+        for pieces in _batches(model, data, split, wanted, least=steps or 1):
             outputs = []
-            for piece in _pieces(batch, split):
+            for piece in pieces:
                 outputs.append(runner.run(piece))
                 progress.update(len(moments) * split.pieces + len(outputs), finalize=False)
             moments.append(runner.take_moments())
-            loss_splits.append(_loss_splits(model, batch, _pieces(batch, split), outputs))
+            loss_splits.append(_loss_splits(model, pieces, outputs))
     progress.target = len(moments) * split.pieces
     progress.update(progress.target, finalize=True)
 
@@ -100,10 +100,14 @@ def _split_of(batch_size: int, micro_batch_size: int | None, replicas: int) -> S
     return Split(replicas, batch_size // unit if rows else 1, rows or batch_size // replicas)
 
 
-def _whole_batches(model: Model, data: Nest, size: int, most: int, least: int) -> Iterator[Nest]:
+def _batches(model: Model, data: Nest, split: Split, most: int, least: int) -> Iterator[list[Nest]]:
+    """Yields each whole batch as the list of its pieces."""
+    size, found = split.rows * split.pieces, 0
     dataset, _ = batches.read(model, data, size, with_targets=True)
-    found = 0
-    for batch in itertools.islice(dataset.unbatch().batch(size, drop_remainder=True), most):
+    pieces = iter(dataset.unbatch().batch(split.rows, drop_remainder=True))
+    while (
+        found < most and len(batch := list(itertools.islice(pieces, split.pieces))) == split.pieces
+    ):
         found += 1
         yield batch
     if found < least:
@@ -111,14 +115,6 @@ def _whole_batches(model: Model, data: Nest, size: int, most: int, least: int) -
             f"`data` has {found} whole batches of {size} rows, but `advise` needs {least}. Pass "
             f"at least {least * size} rows, or a smaller `batch_size` or `steps`."
         )
-
-
-def _pieces(batch: Nest, split: Split) -> list[Nest]:
-    runs = (slice(start * split.rows, (start + 1) * split.rows) for start in range(split.pieces))
-    return [
-        tf.nest.map_structure(lambda part, run=run: part if part is None else part[run], batch)
-        for run in runs
-    ]
 
 
 class _PieceRunner:
@@ -182,30 +178,28 @@ def _options(rows: list[LayerNoise], by_layer: dict[Layer, np.ndarray]) -> dict[
     return {"accumulated" if left > HARMFUL_NOISE else "synchronized": True}
 
 
-def _loss_splits(
-    model: Model, batch: Nest, pieces: list[Nest], outputs: list[tuple[Nest, Nest]]
-) -> bool | None:
+def _loss_splits(model: Model, pieces: list[Nest], outputs: list[tuple[Nest, Nest]]) -> bool | None:
     """Compares the loss of the joined outputs with what a wrapped model makes of the pieces'."""
     losses = _compat.models.spare_losses(model, loss_weights.LossHooks(lambda: False))
-    if losses is None or keras.utils.unpack_x_y_sample_weight(batch)[1] is None:
+    wanted = [keras.utils.unpack_x_y_sample_weight(piece)[1:] for piece in pieces]
+    if losses is None or wanted[0][0] is None:
         return None
 
-    def loss_and_weight(data: Nest, predicted: Nest, masks: Nest) -> tuple[float, float | None]:
-        _, targets, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
+    def loss_and_weight(
+        targets: Nest, weights: Nest, predicted: Nest, masks: Nest
+    ) -> tuple[float, float | None]:
         for output, mask in zip(tf.nest.flatten(predicted), tf.nest.flatten(masks)):
             _compat.tensors.set_mask(output, mask)
-        with loss_weights.in_step(model, data) as sizes:
-            value = float(tf.reduce_sum(losses(targets, predicted, sample_weight)))
+        with loss_weights.in_step(model, predicted) as sizes:
+            value = float(tf.reduce_sum(losses(targets, predicted, weights)))
             weight = loss_weights.weight_of(sizes)
         return value, None if weight is None else float(weight.count)
 
+    each = [(*first, *second) for first, second in zip(wanted, outputs)]
     joined = tf.nest.map_structure(
-        lambda *parts: None if parts[0] is None else tf.concat(parts, 0), *outputs
+        lambda *parts: None if parts[0] is None else tf.concat(parts, 0), *each
     )
-    whole, _ = loss_and_weight(batch, *joined)
-    values, weights = zip(*(loss_and_weight(piece, *each) for piece, each in zip(pieces, outputs)))
+    values, weights = zip(*itertools.starmap(loss_and_weight, each))
     # A loss that sums has no weights.
-    of_pieces = (
-        sum(values) if None in weights or not any(weights) else np.average(values, weights=weights)
-    )
-    return bool(np.isclose(of_pieces, whole, rtol=1e-5, atol=1e-9))
+    of_pieces = np.average(values, weights=weights) if any(weights) else sum(values)
+    return bool(np.isclose(of_pieces, loss_and_weight(*joined)[0], rtol=1e-5, atol=1e-9))

@@ -105,7 +105,14 @@ class Updater:
         if not self.variables:
             return
         known = {id(variable) for variable in self.variables}
-        ours = [v for v in trainable if id(v) in known or ownership.is_statistic(v)]
+
+        def is_ours(variable: Variable) -> bool:
+            # Of a model's optimizers, a layer goes with the one that has its parameters.
+            layer = _compat.owner_of(variable)
+            parameters = (layer.gamma, layer.beta) if layer else (variable,)
+            return all(id(each) in known for each in parameters if each is not None)
+
+        ours = list(filter(is_ours, trainable))
         if list(map(id, ours)) == list(map(id, self.variables)):
             return
         steps, held = self.options.gradient_accumulation_steps, self._accumulator
@@ -194,8 +201,9 @@ class Updater:
             arrival = JoinedLayers(list(received)).read(received, None)
         if arrival.decoded is None or self.alarm is None:
             return arrival, []
+        checks = self.alarm.check_intact(arrival.decoded)
         self.alarm.check_not_zeroed(arrival.decoded, received, weights)
-        return arrival, self.alarm.check_intact(arrival.decoded)
+        return arrival, checks
 
     def _accumulate(
         self, held: Accumulator, batch: MicroBatch, arrival: Arrival, earlier: Aggregation

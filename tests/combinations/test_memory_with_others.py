@@ -6,6 +6,7 @@ import tensorflow as tf
 
 import keras_syncbn as ksb
 from tests.helpers import harness as h
+from tests.helpers import programs
 from tests.helpers.harness import keras
 from tests.helpers.models import Norm, fit, small, values
 
@@ -39,7 +40,9 @@ def test_other_weights_start_with_an_empty_memory(way, tmp_path):
     model, fresh, path = remembering(), remembering(seed=1), str(tmp_path / "other.weights.h5")
     fit(model, X + 9, 4)
     small(seed=1).save_weights(path)
-    model.set_weights(fresh.get_weights()) if way == "set_weights" else model.load_weights(path)
+    model.set_weights(fresh.get_weights()) if way == "set_weights" else model.load_weights(
+        path, skip_mismatch=True
+    )
     for each in (model, fresh):
         fit(each, X, 4)
     h.assert_close(values(model), values(fresh))
@@ -55,7 +58,6 @@ def test_a_micro_batch_without_weight_keeps_its_part_in_the_gradient():
         return keras.losses.sparse_categorical_crossentropy(y_true, logits, True, ignore_class=-1)
 
     def gradient(model, steps):
-        model.layers[0].kernel_regularizer = None
         model.compile(h.SGD(0.0, gradient_accumulation_steps=steps), loss)
         model.fit(x, labels, 32 // steps, 6, 0, shuffle=False)
         before = model.get_weights()
@@ -63,12 +65,8 @@ def test_a_micro_batch_without_weight_keeps_its_part_in_the_gradient():
         model.fit(x, labels, 32 // steps, 1, 0, shuffle=False)
         return [old - new for old, new in zip(before[:2], model.get_weights())]
 
-    kernel, bias = gradient(ksb.prepare(small(), accumulated=True), 8)
+    kernel, _ = gradient(ksb.prepare(small(), accumulated=True), 8)
     expected, _ = gradient(ksb.prepare(small()), 1)
-    print(
-        np.linalg.norm(kernel - expected) / np.linalg.norm(expected),
-        np.linalg.norm(bias) / np.linalg.norm(expected),
-    )
     assert np.linalg.norm(kernel - expected) < 0.15 * np.linalg.norm(expected)
 
 
@@ -118,3 +116,14 @@ def test_synchronized_goes_back_to_what_it_was(before, tmp_path):
     loaded = keras.models.load_model(tmp_path / "model.keras")
     assert ksb.revert(model).layers[1].synchronized == before
     assert ksb.convert(loaded, accumulated=False).layers[1].synchronized == before
+
+
+def test_a_layer_in_an_inner_function_follows_each_micro_batchs_weight():
+    results = []
+    for block in (programs.Traced, programs.Untraced):
+        stack = [keras.Input((3,)), layers.Dense(3, kernel_initializer="identity"), block()]
+        model = ksb.prepare(keras.Sequential(stack), accumulated=True)
+        model.compile(h.SGD(0.1, gradient_accumulation_steps=2), "mse", run_eagerly=True)
+        model.fit(X[:14], np.sin(X[:14]), 12, epochs=2, shuffle=False, verbose=0)
+        results.append(values(model))
+    h.assert_close(*results)

@@ -197,6 +197,11 @@ def by_layer(model):
     ]
 
 
+def pytest_generate_tests(metafunc):
+    seeds = range(*map(int, metafunc.config.option.draws.split(":")))
+    metafunc.parametrize("draw", seeds, ids=lambda seed: f"{seed}-{programs.draw(seed).run}")
+
+
 @pytest.mark.filterwarnings("ignore:.*`recompute=True`, but saves no memory")
 def test_it_trains_as_a_plain_one(draw, tmp_path):
     program = programs.draw(draw)

@@ -1,6 +1,7 @@
 """Nothing is lost in a file, and served models need nothing of this package."""
 
 import functools
+import pickle
 
 import h5py
 import numpy as np
@@ -19,6 +20,7 @@ FIXTURES, GENERATION = h.ROOT / "tests" / "fixtures", "keras3" if h.KERAS_3 else
 RELEASES = {
     "0.1.1": (FIXTURES / GENERATION, saved.start),
     "0.2.0": (FIXTURES / "0.2.0" / GENERATION, saved.start_with_every_mode),
+    "0.3.0": (FIXTURES / "0.3.0" / GENERATION, saved.start_prepared),
 }
 
 
@@ -50,6 +52,13 @@ def test_resuming_mid_update_on_any_number_of_replicas(stopped, kind, replicas):
 def test_files_of_every_release_open(release, kind):
     directory, start = RELEASES[release]
     model = saved.train(saved.read_files(directory, kind, 0, start), BATCHES[STOP:])
+    h.assert_close(model.get_weights(), list(np.load(directory / "final.npz").values()))
+
+
+@h.keras_3_only
+def test_a_pickle_of_an_earlier_release_opens():
+    directory, _ = RELEASES["0.2.0"]
+    model = saved.train(pickle.loads((directory / "model.pickle").read_bytes()), BATCHES[STOP:])
     h.assert_close(model.get_weights(), list(np.load(directory / "final.npz").values()))
 
 

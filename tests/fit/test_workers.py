@@ -11,7 +11,15 @@ import pytest
 import tensorflow as tf
 
 import keras_syncbn as ksb
-from tests.helpers import accumulated_fit, compiled_fit, parity, reference, workers
+from tests.helpers import (
+    accumulated_fit,
+    compiled_fit,
+    mixing_losses,
+    parity,
+    recomputed,
+    reference,
+    workers,
+)
 from tests.helpers import harness as h
 from tests.helpers.harness import keras
 from tests.helpers.split_fit import X, experiment
@@ -70,12 +78,19 @@ def work(directory):
     results |= {"accumulated": remembering(strategy.scope()), "call": updating_itself(strategy)}
     results["compiled"], in_xla, _ = compiled_fit.experiment(strategy.scope(), True, steps=3)
     assert in_xla == {True}
+    results["whole"] = mixing_losses.train(
+        strategy.scope(), ksb.WholeBatchLoss(mixing_losses.dice), 3
+    )
+    results["recomputed"] = recomputed.train(
+        recomputed.unet, h.KERAS_3, strategy.scope(), synchronized=True
+    )
     with strategy.scope():
         model = h.dense_model()
     results["recalibrate"] = ksb.recalibrate(model, X, batch_size=10, verbose=0).get_weights()[2:4]
     (directory / f"results{workers.index()}").write_bytes(pickle.dumps(results))
 
 
+@pytest.mark.slow
 def test_training_on_two_workers_equals_one_device(tmp_path):
     workers.launch(2, ["-m", "tests.fit.test_workers", tmp_path], tmp_path)
     first, second = (pickle.loads((tmp_path / f"results{i}").read_bytes()) for i in range(2))
@@ -85,6 +100,8 @@ def test_training_on_two_workers_equals_one_device(tmp_path):
     h.assert_close(first["accumulated"], remembering(None))
     h.assert_close(first["call"], reference.moments([X]))
     h.assert_close(first["compiled"], compiled_fit.experiment(h.scope(2), False, steps=3)[0])
+    h.assert_close(first["whole"], mixing_losses.train(None, mixing_losses.dice, 3))
+    h.assert_close(first["recomputed"], recomputed.train(recomputed.unet, False))
     for name in first:
         h.assert_close(second[name], first[name], 0)
 

@@ -44,6 +44,7 @@ def draw(seed):
     options = {**mode, "fuse": pick(False, True), "unbiased": pick(False, True)}
     options["momentum_warmup"] = "updates" not in mode and pick(False, True)
     options["recompute"] = pick(False, True) and h.KERAS_3
+    policy = pick(*["float32"] * 5, "mixed_float16")
     blocks = [pick(*BLOCKS) for _ in range(pick(1, 2))]
     events = [[pick(*EVENTS) for _ in range(pick(1, 2))] for _ in range(pick(1, 1, 1, 2))]
 
@@ -51,10 +52,15 @@ def draw(seed):
     communicates = replicas and any(mode.values())
     if (communicates and run == "xla") or (replicas and run == "eager" and not h.KERAS_3):
         run = "fit"
+    if replicas and not h.KERAS_3:
+        # Keras 2 cannot load its own metrics from a weight file under a strategy.
+        events = [["set" if event == "weights" else event for event in each] for each in events]
     repeatable = (
         h.KERAS_3 and not replicas and run != "xla" and not any("save" in e for e in events)
     )
-    left_out = ["dropout"] * (not repeatable) + ["cond", "traced"] * bool(communicates)
+    left_out = ["dropout"] * (not repeatable or policy != "float32") + ["cond", "traced"] * bool(
+        communicates
+    )
     # A user's own `tf.function` keeps the trace that it has.
     left_out += ["traced"] * any({"freeze", "revert"} & set(each) for each in events)
     blocks = ["plain" if block in left_out else block for block in blocks]
@@ -62,7 +68,6 @@ def draw(seed):
     rows = (9,) if run == "xla" else (6, 9, 12)
     sizes = [[pick(*rows) for _ in range(steps)]] * (len(events) + 1)
     inputs = pick("plain", "masked", "plain" if replicas else "dict")
-    policy = pick(*["float32"] * 5, "mixed_float16")
     activation = pick("swish", "gelu", "relu" if policy == "float32" else "tanh")
     return Program(blocks, activation, inputs, policy, options, replicas, sizes, run, events)
 
@@ -91,6 +96,9 @@ class Branching(layers.Layer):
     def __init__(self, norm=layers.BatchNormalization, **kwargs):
         super().__init__(**kwargs)
         self.supports_masking, self.norm = True, norm(momentum=MOMENTUM)
+
+    def get_config(self):
+        return {"name": self.name, "dtype": self.dtype_policy.name}
 
     def build(self, input_shape):
         self.norm.build(input_shape)
