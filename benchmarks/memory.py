@@ -28,7 +28,7 @@ NETWORKS = {
 
 
 def step_of(network, ours, batch=BATCH, jit=False):
-    model, optimizer = network(), keras.optimizers.SGD(0.01, 0.9)
+    model, optimizer = network(), keras.optimizers.SGD()
     if ours:
         ksb.prepare(model, recompute=True)
         ksb.wrap_optimizer(optimizer)

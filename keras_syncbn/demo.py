@@ -130,7 +130,7 @@ def _errors(
     order = batches.reshape(len(batches), replicas, steps, -1).swapaxes(1, 2).ravel()
     true = TrueStatistics(model.layers[1].momentum, unbiased=ours, warms_up=ours)
 
-    def follow(step: int, _: object) -> None:
+    def follow(step: int, logs: object) -> None:
         if step % steps == 0:
             kernel, bias = model.layers[0].get_weights()
             true.update(images[batches[step // steps]].astype(np.float64) @ kernel + bias)

@@ -34,6 +34,10 @@ def replace_input(operation: tf.Operation, index: int, tensor: tf.Tensor) -> Non
     operation._update_input(index, tensor)
 
 
+def run_after(operation: tf.Operation, others: list[tf.Operation]) -> None:
+    operation._add_control_inputs(others)
+
+
 def copy_operation(operation: tf.Operation, inputs: list[tf.Tensor]) -> tf.Operation:
     """Adds the same op on other inputs, to the graph that is being traced. No tape records it."""
     kinds = [output.dtype for output in operation.outputs]

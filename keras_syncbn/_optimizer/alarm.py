@@ -55,7 +55,7 @@ class Alarm:
         A branch that was not taken or a step that was skipped has zeros for the parameters too.
         """
         if any(is_untouched(each.carrier) for each in received.values()):
-            return  # Most steps change no gradient, and need no ops for this.
+            return
         layers = [layer for layer in received if layer.delivery.last_call_trained]
         gradients = [
             tf.cast(gradient, tf.float32)

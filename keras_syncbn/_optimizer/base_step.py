@@ -15,7 +15,8 @@ from keras_syncbn._patching import patched
 def running(optimizer: Optimizer, updater: object) -> Iterator[None]:
     """Within this, neither the optimizer nor one that it delegates to sums gradients again."""
     with contextlib.ExitStack() as stack:
-        if _collectives.replica_count() > 1:
+        # Even for one replica, Keras's sum would make each weight wait for all the gradients.
+        if _collectives.replica_count() > 1 or not tf.executing_eagerly():
             for each in _with_delegates(optimizer, set()):
                 name, is_plain = _compat.optimizers.summing_method(each)
                 stack.enter_context(patched(each, name, functools.partial(_summing_once, is_plain)))

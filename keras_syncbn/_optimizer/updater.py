@@ -19,6 +19,7 @@ from keras_syncbn._optimizer.joined_layers import Arrival, JoinedLayers
 from keras_syncbn._optimizer.options import OptimizerOptions
 from keras_syncbn._statistics import delivery, ownership
 from keras_syncbn._statistics.memory import GradientUnits
+from keras_syncbn._statistics.payload import is_untouched
 from keras_syncbn._step import Aggregation, Weight
 
 
@@ -199,7 +200,9 @@ class Updater:
             arrival = held.layers.read(received, held.origin)
         else:
             arrival = JoinedLayers(list(received)).read(received, None)
-        if arrival.decoded is None or self.alarm is None:
+        # Most steps change no gradient. Without a check, each weight moves as soon as it can.
+        untouched = all(is_untouched(each.carrier) for each in received.values())
+        if untouched or arrival.decoded is None or self.alarm is None:
             return arrival, []
         checks = self.alarm.check_intact(arrival.decoded)
         self.alarm.check_not_zeroed(arrival.decoded, received, weights)

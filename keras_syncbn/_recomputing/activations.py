@@ -67,8 +67,6 @@ class ForwardPass:
         self.operations = operations
         self.places = {operation: place for place, operation in enumerate(operations)}
         self.activations: dict[Hashable, Activation] = {}
-        # These are the bytes of the trainable weights that are read at each place.
-        self.weight_sizes = [0.0] * len(operations)
         self._values: dict[str, float] = {}
         for place, operation in enumerate(operations):
             self._add(place, operation)
@@ -89,8 +87,6 @@ class ForwardPass:
         largest = max(map(self._count, inputs), default=0)
         for output in filter(_is_numeric, operation.outputs):
             self._values[output.name] = self._estimate(output)
-        if operation.type == "ReadVariableOp" and _is_numeric(operation.outputs[0]):
-            self.weight_sizes[place] = self._bytes(operation.outputs[0])
         if operation.type in _VIEWS:
             return
         for activation in filter(None, map(self.activation_of, inputs)):

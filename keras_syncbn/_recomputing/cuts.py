@@ -40,7 +40,6 @@ class _Costs:
         self._needed_before = np.append(0, np.cumsum(size * needed))[
             np.searchsorted(made, self.places)
         ]
-        self._weights_after = np.append(np.cumsum(forward.weight_sizes[::-1])[::-1], 0)[self.places]
         # For each cut: of the activations that cross it, the bytes that are made from each cut on.
         self._crossing = []
         for place in self.places:
@@ -56,7 +55,7 @@ class _Costs:
         activations = self._needed_before[end] - self._needed_before[starts]
         # An op's gradient reads one tensor and writes another, of about its activation's size.
         gradients = 2 * np.maximum.accumulate(self._largest[first:end][::-1])[::-1][: len(kept)]
-        return kept + activations + gradients + self._weights_after[starts]
+        return kept + activations + gradients
 
     def cuts_within(self, limit: float) -> list[int] | None:
         """Returns the cuts that keep the least, of those whose peak is within the limit."""

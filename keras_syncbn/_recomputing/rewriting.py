@@ -6,6 +6,7 @@ No layer is called again.
 
 import bisect
 import dataclasses
+import itertools
 
 import tensorflow as tf
 
@@ -45,8 +46,18 @@ class Rewriter:
         self, operations: list[tf.Operation], later: list[tf.Operation], for_xla: bool
     ) -> None:
         self._forward, self._later, self._for_xla = ForwardPass(operations, later), later, for_xla
+        self._gate: list[tf.Operation] = []
         self._cuts = cuts.choose(self._forward)
         self._places = {operation: place for place, operation in enumerate(later)}
+        halves = [op for op in later if op.type.endswith(("BackpropInput", "BackpropFilter"))]
+        # For the gradient of a convolution's filter, this has that of its input.
+        self._siblings = {
+            second: first
+            for first, second in itertools.pairwise(halves)
+            if first.type.endswith("Input")
+            and second.type.endswith("Filter")
+            and first.inputs[2] is second.inputs[2]
+        }
 
     def rewrite(self) -> bool:
         """Returns whether anything is recomputed."""
@@ -54,6 +65,10 @@ class Rewriter:
         waits = [self._made_between(a.start, b.start) for a, b in zip([_Visit(0), *visits], visits)]
         for visit, tensors in zip(visits, waits):
             self._recompute(visit, tensors)
+        # A filter's gradient is off the main path, and holds a large activation until it has run.
+        for of_filter, of_input in self._siblings.items() if visits and not self._for_xla else ():
+            if of_filter.outputs[0].consumers():
+                graphs.run_after(of_input, [of_filter])
         return bool(visits)
 
     def _segment_if_dropped(self, tensor: tf.Tensor) -> int | None:
@@ -67,7 +82,7 @@ class Rewriter:
         """Branches make the backward pass waver between two segments. A second tape starts anew."""
         visits: list[_Visit] = []
         recent: dict[int, _Visit] = {}
-        for place, operation in enumerate(self._later):
+        for operation in self._later:
             for index, tensor in value_inputs(operation):
                 if (
                     tensor.op in self._places
@@ -75,7 +90,7 @@ class Rewriter:
                 ):
                     continue
                 if segment not in recent:
-                    visits.append(_Visit(place))
+                    visits.append(_Visit(self._places[self._siblings.get(operation, operation)]))
                 recent[segment] = recent.pop(segment, visits[-1])
                 recent[segment].reads.append((operation, index, tensor))
                 recent = dict(list(recent.items())[-3:])
@@ -84,7 +99,8 @@ class Rewriter:
     def _made_between(self, start: int, end: int) -> list[tf.Tensor]:
         """Returns the gradients that are made between two places, and that are read after them."""
         found = {}
-        for operation in self._later[start:end]:
+        # oneDNN merges a bias's gradient with the filter's, which may read the copies themselves.
+        for operation in (op for op in self._later[start:end] if op.type != "BiasAddGrad"):
             for output in operation.outputs:
                 made_here = storage(output).op in self._places
                 if made_here and output.dtype.is_floating and self._readers(output, end):
@@ -102,6 +118,16 @@ class Rewriter:
         for tensor in dropped:
             if tensor.name not in copies:
                 copies |= self._copy(tensor, copies, gate)
+        if gate:
+            # The backward pass waits in turn, or its tensors would pile up beside the copies.
+            done = [
+                storage(copies[t.name]).op
+                for op, _, t in visit.reads
+                if op.type.endswith("BackpropFilter")
+            ]
+            for tensor in waited_for:
+                for reader, _ in self._readers(tensor, visit.start):
+                    graphs.run_after(reader, done)
         linked = {name: _linked(copies[name], tensor) for name, tensor in wanted.items()}
         for operation, index, tensor in visit.reads:
             graphs.replace_input(operation, index, linked[tensor.name])
@@ -141,7 +167,8 @@ class Rewriter:
         Returns what they must read in place of the kept tensors, and the ops that they wait for.
         """
         if not self._for_xla:
-            return {}, [tf.group([storage(tensor).op for tensor in waited_for])]
+            self._gate = [tf.group(self._gate, [storage(tensor).op for tensor in waited_for])]
+            return {}, self._gate
         # XLA ignores control dependencies, and would merge the copies with their originals.
         kept = [tensor for tensor in kept if tensor.dtype.is_floating and tensor.op.type != "Const"]
         readers = [self._readers(tensor, start) for tensor in waited_for]

@@ -90,10 +90,15 @@ def test_a_stock_run_switches_over(policy, tmp_path):
     fit(stock, X, 8, epochs=2)
     stock.save(tmp_path / "stock.keras")
     model = keras.models.load_model(tmp_path / "stock.keras")
+    if policy != "float32" and not h.KERAS_3:
+        # Keras 2's own file lacks the state of an optimizer with a loss scale.
+        stock = keras.models.load_model(tmp_path / "stock.keras")
     ksb.prepare(model, unbiased=False, momentum_warmup=False)
     ours, expected = (fit(each, X, 8).history for each in (model, stock))
     tolerance = 1e-5 if policy == "float32" else 2e-3
     h.assert_close([*values(model), ours["mae"]], [*values(stock), expected["mae"]], tolerance)
+    if policy != "float32" and not h.KERAS_3:
+        return
     model.save(tmp_path / "ours.keras")
     loaded = keras.models.load_model(tmp_path / "ours.keras")
     for each in (loaded, model):

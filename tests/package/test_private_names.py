@@ -53,7 +53,7 @@ def stock_objects():
         tf.ones(1)
     )
     (custom,) = (op for op in traced.graph.get_operations() if op.type == "IdentityN")
-    yield custom, "_is_stateful _update_input"
+    yield custom, "_add_control_inputs _is_stateful _update_input"
     yield traced.graph, "_create_op_internal"
     yield types.SimpleNamespace(**custom.node_def.attr), "_gradient_op_type"
     yield types.SimpleNamespace(**{attributes.NO_INLINE: True}), "_noinline"
