@@ -102,9 +102,8 @@ def depth():
             x = keras.layers.ReLU()(Norm()(keras.layers.Conv2D(32, 1, use_bias=False)(x)))
         return keras.Model(inputs, x)
 
-    step_of(
-        functools.partial(chain, 3), True
-    )()  # This compiles the kernels that both depths share.
+    # This compiles the kernels that both depths share.
+    step_of(functools.partial(chain, 3), True)()
     for blocks in (16, 160):
         stock, ours = (step_of(functools.partial(chain, blocks), ours) for ours in (False, True))
         first = timing.seconds(ours)

@@ -1,4 +1,4 @@
-"""Draws the plots in docs/ from the tables in docs/study.md, so that the two always agree."""
+"""Draws the plots in docs/ from the tables in those pages, so that the two always agree."""
 
 import re
 from pathlib import Path
@@ -16,6 +16,7 @@ COLOURS = {
     "accumulated=True": "#0072b2",
     "synchronized=True": "#0072b2",
     "GroupNormalization": "#009e73",
+    "recompute=True": "#004a75",
     "renorm=True": "#cc79a7",
 }
 
@@ -40,38 +41,54 @@ def draw(path, panels):
     figure.savefig(path, dpi=110)
 
 
-def read_table(first_heading, label):
-    """Returns the groups in the first table that starts so. `label` formats a row's first cells."""
-    text = (DOCS / "study.md").read_text().replace("`", "")
+def read_rows(page, first_heading):
+    """Returns the rows of the first table that starts so, each as a dict by heading."""
+    text = (DOCS / page).read_text().replace("`", "")
     lines = re.search(rf"^\| {first_heading} (\|.*\n)+", text, re.MULTILINE).group().splitlines()
     headings, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in lines)
+    return [dict(zip(headings, row)) for row in rows]
+
+
+def read_table(first_heading, label):
+    """Returns the groups in a table of the study. `label` formats a row's first cells."""
     return {
-        label.format(*row): {
-            heading: tuple(map(float, cell.split("±")))
-            for heading, cell in zip(headings, row)
-            if "±" in cell
+        label.format(*row.values()): {
+            k: tuple(map(float, v.split("±"))) for k, v in row.items() if "±" in v
         }
-        for row in rows
+        for row in read_rows("study.md", first_heading)
     }
 
 
-def only(groups, *methods):
-    return {name: {method: group[method] for method in methods} for name, group in groups.items()}
+def draw_result(path):
+    figure, (left, right) = pyplot.subplots(1, 2, figsize=(10, 3.6), layout="constrained")
+    peaks = read_rows("performance.md", "recomputed network")
+    for shift, column, method in ((-0.2, "stock MB", "stock"), (0.2, "ours MB", "recompute=True")):
+        sizes = [float(row[column]) for row in peaks]
+        left.bar_label(
+            left.bar(np.arange(len(peaks)) + shift, sizes, 0.4, label=method, color=COLOURS[method])
+        )
+    left.set_xticks(range(len(peaks)), [row["recomputed network"] for row in peaks])
+    left.set(
+        title="The same batch of 16, with the same result", ylabel="peak of a step's tensors, MB"
+    )
+    left.legend(frameon=False)
+    for row in read_rows("study.md", "Dice loss")[1:]:
+        mean, deviation = map(float, row["test Dice"].split("±"))
+        name = f"{row['Dice loss']}\n{row['K × rows']} rows, {row['peak MB']} MB"
+        right.bar_label(
+            right.bar(name, mean, yerr=deviation, color=COLOURS[row["Dice loss"]]), fmt="%.0f"
+        )
+    right.set(title="A U-Net in about the same memory", ylabel="test Dice, %", ylim=(0, 105))
+    for axis in (left, right):
+        axis.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=110)
 
 
 def main():
-    accumulation = read_table("network", "{0}\n{1} rows")
+    accumulation = read_table(r"network \| K × rows \| optimizer", "{0}\n{1} rows")
     accumulation = {re.sub(r", \d+ layers", "", name): row for name, row in accumulation.items()}
-    replicas = read_table("rows on each replica", "{1} shards\n{0} rows each")
     draw(DOCS / "accumulation.png", {"Accumulating small micro-batches": accumulation})
-    draw(DOCS / "replicas.png", {"Four replicas": replicas})
-    skewed = {name: group for name, group in replicas.items() if "skewed" in name}
-    compared = "one large batch", "stock accumulation", "accumulated=True"
-    panels = {
-        "Accumulating small micro-batches": only(accumulation, *compared),
-        "Four replicas that see different labels": only(skewed, "stock", "synchronized=True"),
-    }
-    draw(DOCS / "result.png", panels)
+    draw_result(DOCS / "result.png")
 
 
 if __name__ == "__main__":

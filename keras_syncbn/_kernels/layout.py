@@ -105,9 +105,9 @@ class Layout:
 
         This is the cheapest of them. It would remove a zero that it could recognize.
         """
-        return (
-            tf.nn.bias_add(outputs, tf.cast(beta - beta, outputs.dtype)) if self._order else outputs
-        )
+        if not self._order:
+            return outputs
+        return tf.nn.bias_add(outputs, tf.cast(beta - beta, outputs.dtype))
 
     def _fold(self, values: tf.Tensor, channels: int) -> tf.Tensor:
         if self._padding is not None:

@@ -251,12 +251,8 @@ class BatchNormReplica(_compat.layers.FitListener, keras.layers.BatchNormalizati
             self.held_memory.clear()
 
     def get_config(self) -> Config:
-        options = LayerOptions.of(self).to_config()
-        return {
-            **super().get_config(),
-            **options,
-            **({"wraps_model": True} if self._wraps_model else {}),
-        }
+        config = super().get_config() | LayerOptions.of(self).to_config()
+        return config | {"wraps_model": True} if self._wraps_model else config
 
 
 def single_axis(axis: object) -> int:

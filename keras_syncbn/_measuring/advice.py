@@ -80,21 +80,16 @@ class Advice:
                 notes[-1] += " Across replicas, wrap it in `keras_syncbn.WholeBatchLoss`."
             if accumulates:
                 notes[-1] += " Nothing mends that across micro-batches, so make them few and large."
-        if (
-            accumulates
-            and self._can_recompute
-            and (mixes or split.micro_batches <= _RECOMPUTE_GAIN)
-        ):
+        fits = split.micro_batches <= _RECOMPUTE_GAIN
+        if accumulates and self._can_recompute and (mixes or fits):
             across = ", synchronized=True" if split.replicas > 1 else ""
-            fits = split.micro_batches <= _RECOMPUTE_GAIN
+            if fits:
+                gain = "If the batch then fits, you need no accumulation, and the result is exact."
+            else:
+                gain = "You then need fewer micro-batches."
             notes.append(
                 f"`prepare(model, recompute=True{across})` fits up to about {_RECOMPUTE_GAIN} "
-                "times the rows in the same memory. "
-                + (
-                    "If the batch then fits, you need no accumulation, and the result is exact."
-                    if fits
-                    else "You then need fewer micro-batches."
-                )
+                f"times the rows in the same memory. {gain}"
             )
         return notes
 

@@ -49,10 +49,8 @@ def advise(
     """
     layer_search.check_built("advise", model)
     probes.check_callable("advise", model)
-    split, steps = (
-        _split_of(batch_size, micro_batch_size, replicas),
-        _arguments.optional_count("steps", steps),
-    )
+    split = _split_of(batch_size, micro_batch_size, replicas)
+    steps = _arguments.optional_count("steps", steps)
     if tf.distribute.has_strategy():
         raise ValueError("`advise` runs on one device. Call it outside the strategy's scope.")
     wanted = steps or max(1, min(_MOST_BATCHES, _MOST_PIECES // split.pieces))
@@ -85,10 +83,8 @@ def advise(
 
 
 def _split_of(batch_size: int, micro_batch_size: int | None, replicas: int) -> Split:
-    batch_size, replicas = (
-        _arguments.count("batch_size", batch_size),
-        _arguments.count("replicas", replicas),
-    )
+    batch_size = _arguments.count("batch_size", batch_size)
+    replicas = _arguments.count("replicas", replicas)
     rows = _arguments.optional_count("micro_batch_size", micro_batch_size)
     unit = replicas * (rows or 1)
     if batch_size % unit:
@@ -105,9 +101,10 @@ def _batches(model: Model, data: Nest, split: Split, most: int, least: int) -> I
     size, found = split.rows * split.pieces, 0
     dataset, _ = batches.read(model, data, size, with_targets=True)
     pieces = iter(dataset.unbatch().batch(split.rows, drop_remainder=True))
-    while (
-        found < most and len(batch := list(itertools.islice(pieces, split.pieces))) == split.pieces
-    ):
+    while found < most:
+        batch = list(itertools.islice(pieces, split.pieces))
+        if len(batch) < split.pieces:
+            break
         found += 1
         yield batch
     if found < least:

@@ -54,11 +54,8 @@ class Updater:
 
     def configure(self, **changes: Any) -> None:
         """Changes some options, and keeps the slots."""
-        old, new, held = (
-            self.options,
-            dataclasses.replace(self.options, **changes),
-            self._accumulator,
-        )
+        old, held = self.options, self._accumulator
+        new = dataclasses.replace(old, **changes)
         if held and new.steps != old.steps and not held.is_empty():
             raise ValueError(
                 "`gradient_accumulation_steps` cannot change in the middle of an update. "

@@ -71,12 +71,10 @@ class ForwardPass:
         for place, operation in enumerate(operations):
             self._add(place, operation)
         for operation in later:
+            is_read = any(output.consumers() for output in operation.outputs)
+            is_unread_view = operation.type in _VIEWS and not is_read
             for _, tensor in value_inputs(operation):
-                # A view that nothing reads needs nothing.
-                is_read = operation.type not in _VIEWS or any(
-                    t.consumers() for t in operation.outputs
-                )
-                if is_read and (activation := self.activation_of(tensor)):
+                if not is_unread_view and (activation := self.activation_of(tensor)):
                     activation.needed = True
 
     def activation_of(self, tensor: tf.Tensor) -> Activation | None:
@@ -105,9 +103,8 @@ class ForwardPass:
         return self._count(tensor) * tensor.dtype.size
 
     def _count(self, tensor: tf.Tensor) -> float:
-        return self._values.get(tensor.name) or _known(tensor) * _USUAL_SIZE ** _unknown_axes(
-            tensor
-        )
+        usual = _known(tensor) * _USUAL_SIZE ** _unknown_axes(tensor)
+        return self._values.get(tensor.name) or usual
 
     def _estimate(self, tensor: tf.Tensor) -> float:
         """Estimates the number of values. Sizes that are unknown are those of the largest input."""
@@ -117,11 +114,8 @@ class ForwardPass:
         if (source := viewed(tensor)) is not None:
             return self._count(source)
         source = max(sources, key=lambda t: self._count(t) / _known(t))
-        unknown = (
-            self._count(source)
-            / _known(source)
-            * _USUAL_SIZE ** (_unknown_axes(tensor) - _unknown_axes(source))
-        )
+        further_axes = _unknown_axes(tensor) - _unknown_axes(source)
+        unknown = self._count(source) / _known(source) * _USUAL_SIZE**further_axes
         if _unknown_axes(tensor) > 1 and "strides" in tensor.op.node_def.attr:
             stride = math.prod(tensor.op.get_attr("strides"))
             unknown *= stride if "Backprop" in tensor.op.type else 1 / stride

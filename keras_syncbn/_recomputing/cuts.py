@@ -17,7 +17,7 @@ def choose(forward: ForwardPass) -> list[int]:
     if not any(activation.needed for activation in forward.activations.values()):
         return [0]
     costs = _Costs(forward)
-    low, high, best = 0.0, costs.peak(np.zeros(1), 0, len(costs.places) - 1)[0], [0]
+    low, high, best = 0.0, costs.peak(np.zeros(1), len(costs.places) - 1)[0], [0]
     while high - low > _PRECISION * high:
         limit = (low + high) / 2
         if found := costs.cuts_within(limit):
@@ -37,25 +37,23 @@ class _Costs:
             for name in ("made_at", "last_read", "size", "needed")
         )
         self.places = np.unique([0, *made, len(forward.operations)])
-        self._needed_before = np.append(0, np.cumsum(size * needed))[
-            np.searchsorted(made, self.places)
-        ]
+        needed_so_far = np.append(0, np.cumsum(size * needed))
+        self._needed_before = needed_so_far[np.searchsorted(made, self.places)]
         # For each cut: of the activations that cross it, the bytes that are made from each cut on.
         self._crossing = []
         for place in self.places:
             crosses = (made < place) & (read >= place)
-            self._crossing.append(
-                (made[crosses], np.append(np.cumsum(size[crosses][::-1])[::-1], 0))
-            )
-        self._largest = np.append(size, 0)[np.searchsorted(made, self.places)]
-
-    def peak(self, kept: np.ndarray, first: int, end: int) -> np.ndarray:
-        """Returns the peak in the backward pass of each segment that starts from `first` on."""
-        starts = slice(first, first + len(kept))
-        activations = self._needed_before[end] - self._needed_before[starts]
+            from_there = np.append(np.cumsum(size[crosses][::-1])[::-1], 0)
+            self._crossing.append((made[crosses], from_there))
         # An op's gradient reads one tensor and writes another, of about its activation's size.
-        gradients = 2 * np.maximum.accumulate(self._largest[first:end][::-1])[::-1][: len(kept)]
-        return kept + activations + gradients
+        # By then, the activations of the later ops are free.
+        gradients = 2 * size[np.searchsorted(made, self.places[:-1])]
+        self._at_gradient = self._needed_before[1:] + gradients
+
+    def peak(self, kept: np.ndarray, end: int) -> np.ndarray:
+        """Returns the peak of the segment up to `end`, for each cut at which it may start."""
+        highest = np.maximum.accumulate(self._at_gradient[:end][::-1])[::-1]
+        return kept + highest - self._needed_before[:end]
 
     def cuts_within(self, limit: float) -> list[int] | None:
         """Returns the cuts that keep the least, of those whose peak is within the limit."""
@@ -63,7 +61,7 @@ class _Costs:
         for end in range(1, len(self.places)):
             made, from_there = self._crossing[end]
             total = kept[:end] + from_there[np.searchsorted(made, self.places[:end])]
-            fits = self.peak(kept[:end], 0, end) <= limit
+            fits = self.peak(kept[:end], end) <= limit
             # The longest last segment is best, as it is not computed again.
             wanted = np.arange(end) if end == len(self.places) - 1 else total
             previous[end] = np.argmin(np.where(fits, wanted, np.inf))

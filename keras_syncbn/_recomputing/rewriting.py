@@ -63,8 +63,9 @@ class Rewriter:
         """Returns whether anything is recomputed."""
         visits = self._visits()
         waits = [self._made_between(a.start, b.start) for a, b in zip([_Visit(0), *visits], visits)]
+        last_read = max((self._places[op] for v in visits for op, _, _ in v.reads), default=0)
         for visit, tensors in zip(visits, waits):
-            self._recompute(visit, tensors)
+            self._recompute(visit, tensors, last_read)
         # A filter's gradient is off the main path, and holds a large activation until it has run.
         for of_filter, of_input in self._siblings.items() if visits and not self._for_xla else ():
             if of_filter.outputs[0].consumers():
@@ -84,10 +85,8 @@ class Rewriter:
         recent: dict[int, _Visit] = {}
         for operation in self._later:
             for index, tensor in value_inputs(operation):
-                if (
-                    tensor.op in self._places
-                    or (segment := self._segment_if_dropped(tensor)) is None
-                ):
+                segment = None if tensor.op in self._places else self._segment_if_dropped(tensor)
+                if segment is None:
                     continue
                 if segment not in recent:
                     visits.append(_Visit(self._places[self._siblings.get(operation, operation)]))
@@ -111,7 +110,7 @@ class Rewriter:
         later = (op for op in tensor.consumers() if self._places.get(op, -1) >= start)
         return [(op, i) for op in later for i, given in value_inputs(op) if given is tensor]
 
-    def _recompute(self, visit: _Visit, waited_for: list[tf.Tensor]) -> None:
+    def _recompute(self, visit: _Visit, waited_for: list[tf.Tensor], last_read: int) -> None:
         wanted = {tensor.name: tensor for _, _, tensor in visit.reads}
         dropped, kept = self._sources(list(wanted.values()))
         copies, gate = self._held_back(kept, waited_for, visit.start)
@@ -127,7 +126,9 @@ class Rewriter:
             ]
             for tensor in waited_for:
                 for reader, _ in self._readers(tensor, visit.start):
-                    graphs.run_after(reader, done)
+                    # The optimizer need not wait. It frees the gradients of the weights.
+                    if self._places[reader] <= last_read:
+                        graphs.run_after(reader, done)
         linked = {name: _linked(copies[name], tensor) for name, tensor in wanted.items()}
         for operation, index, tensor in visit.reads:
             graphs.replace_input(operation, index, linked[tensor.name])
@@ -155,9 +156,8 @@ class Rewriter:
             elif tensor.name not in dropped:
                 dropped[tensor.name] = tensor
                 waiting += [viewed(tensor)] if tensor.op.type == "IdentityN" else tensor.op.inputs
-        return sorted(dropped.values(), key=lambda t: self._forward.places[t.op]), list(
-            kept.values()
-        )
+        in_order = sorted(dropped.values(), key=lambda tensor: self._forward.places[tensor.op])
+        return in_order, list(kept.values())
 
     def _held_back(
         self, kept: list[tf.Tensor], waited_for: list[tf.Tensor], start: int

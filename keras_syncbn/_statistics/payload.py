@@ -139,10 +139,8 @@ def _spread_between_calls(
     average: Payload, marker: tf.Tensor, unscaled: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Returns the squared deviations of the calls' means, and how far rounding may move them."""
-    first, second = (
-        average.first + average.first_remainder,
-        average.second + average.second_remainder,
-    )
+    first = average.first + average.first_remainder
+    second = average.second + average.second_remainder
     exact = unscaled & (marker <= _EXACT_CALLS)
     rounding = second * tf.where(exact, tf.constant(2.0**-40, tf.float64), 4 * _REMAINDER)
     between = second - tf.math.divide_no_nan(tf.square(first), average.count)

@@ -66,6 +66,7 @@ def in_a_branch(call):
     return tf.function(lambda x: tf.cond(x[0, 0] < 1e9, lambda: call(x), lambda: x[:, :1]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [tf.function, in_a_branch])
 @pytest.mark.parametrize("fuse", [False, True])
 def test_a_gradient_penalty_crosses_functions_and_branches(wrap, fuse):
@@ -73,6 +74,7 @@ def test_a_gradient_penalty_crosses_functions_and_branches(wrap, fuse):
     h.assert_close(penalty_gradients(ksb.convert(small(), fuse=fuse), wrap), expected)
 
 
+@pytest.mark.slow
 def test_a_fused_gradient_penalty_under_xla_on_two_replicas():
     class Penalized(keras.Sequential):
         def train_step(self, data):

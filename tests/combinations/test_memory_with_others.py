@@ -48,6 +48,7 @@ def test_other_weights_start_with_an_empty_memory(way, tmp_path):
     h.assert_close(values(model), values(fresh))
 
 
+@pytest.mark.slow
 def test_a_micro_batch_without_weight_keeps_its_part_in_the_gradient():
     """The weights stay, and the batch repeats until the memory has settled."""
     x = np.random.default_rng(0).normal(size=(32, 3)).astype("float32")

@@ -202,6 +202,7 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("draw", seeds, ids=lambda seed: f"{seed}-{programs.draw(seed).run}")
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*`recompute=True`, but saves no memory")
 def test_it_trains_as_a_plain_one(draw, tmp_path):
     program = programs.draw(draw)

@@ -18,6 +18,7 @@ def kinds(model):
     return {type(layer) for layer in normalizations(model)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", models.BUILDERS)
 def test_there_and_back(build):
     with h.scope(2):

@@ -47,6 +47,7 @@ def gradients(model, x, dy):
 
 
 # The larger input takes the compiled kernels.
+@pytest.mark.slow
 @pytest.mark.parametrize(("rows", "residual"), [(20, True), (6001, False), (6001, True)])
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_matches_float64(name, rows, residual, fused):
@@ -102,6 +103,7 @@ MODES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 def test_every_mode_trains_as_without(mode, fused):
     replicas, options = MODES[mode]
@@ -120,6 +122,7 @@ def test_every_mode_trains_as_without(mode, fused):
     assert len(fused) == 2 * max(replicas, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("policy", "jit", "tolerance"),
     [("mixed_float16", False, 2e-3), ("mixed_bfloat16", False, 2e-2), ("float32", True, 1e-5)],

@@ -106,6 +106,7 @@ def test_a_stock_run_switches_over(policy, tmp_path):
     h.assert_close(values(loaded), values(model), 1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("replicas", [0, 2])
 def test_preparing_in_the_middle_of_an_update_keeps_what_is_held(replicas):
     results = []
@@ -132,6 +133,7 @@ def test_stock_weights_pair_every_mode(build):
     assert list(map(id, ksb.stock_weights(stock))) == list(map(id, stock.weights))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", models.BUILDERS)
 def test_a_copy_is_stock_and_the_model_trains_on(build):
     with h.scope(2):

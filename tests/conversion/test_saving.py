@@ -40,6 +40,7 @@ def resume(directory, kind, replicas):
     return saved.train(saved.read_files(directory, kind, replicas), BATCHES[STOP:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "replicas"), [("keras", 4), ("keras", 0), ("weights", 2), ("checkpoint", 4)]
 )
@@ -62,6 +63,7 @@ def test_a_pickle_of_an_earlier_release_opens():
     h.assert_close(model.get_weights(), list(np.load(directory / "final.npz").values()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "base", [keras.optimizers.Adam] + ([] if h.KERAS_3 else [keras.optimizers.legacy.Adam])
 )

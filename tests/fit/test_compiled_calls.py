@@ -17,6 +17,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_equals_the_uncompiled_run(case):
     options, tolerance = CASES[case]
@@ -77,6 +78,7 @@ def test_what_cannot_be_compiled_warns_once_and_runs_uncompiled(options, cause):
     h.assert_close(actual, experiment(h.scope(2), False, **options)[0])
 
 
+@pytest.mark.slow
 def test_a_gradient_that_xla_lacks_runs_uncompiled():
     def resizing():
         return [layers.Reshape((3, 1, 3)), layers.Resizing(6, 2, interpolation="nearest")]

@@ -88,6 +88,7 @@ def test_a_wait_and_a_missing_kernel_are_seen():
     assert "AsString" in without_kernel and waits["FloorDiv", "Fill"] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("row", ROWS)
 def test_a_compiled_step_traces_for_one_gpu(row):
     library = step_of_fit(1, 1, ROWS[row], jit=True).graph.as_graph_def().library
@@ -140,6 +141,7 @@ def transposes(graph):
     return sum(node.op == "Transpose" for node in graph.node)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fuse", [False, True])
 @pytest.mark.parametrize(
     ("batch", "backward", "mixed"),

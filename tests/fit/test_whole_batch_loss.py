@@ -15,6 +15,7 @@ layers = keras.layers
 X = np.concatenate(h.pieces([(8, 3)] * 4)) / 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("replicas", "rows"), [(2, 4), (4, 3)])
 @pytest.mark.parametrize(
     "loss", [dice, contrastive, "binary_crossentropy"], ids=["dice", "contrastive", "logits"]

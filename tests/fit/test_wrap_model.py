@@ -20,6 +20,7 @@ if h.KERAS_3:
     CASES["by weight"] = (2, {"loss": keras.losses.Huber(reduction="mean_with_sample_weight")})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_equals_one_device(case):
     replicas, options = CASES[case]

@@ -13,6 +13,7 @@ from tests.helpers.harness import keras
 from tests.helpers.one_layer import BETA, GAMMA, differentiate, flatten, make
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["OPS", "XLA_CPU", "XLA_GPU"])
 @pytest.mark.parametrize(
     ("axis", "policy", "masked", "tolerance"),

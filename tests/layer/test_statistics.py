@@ -106,6 +106,7 @@ def one_step(layer, x, mask, known):
     tf.function(h.trainer(0, layer, h.SGD(0.0), "eager").function, input_signature=[spec])(x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("known", [True, False], ids=["compiled", "ops"])
 @pytest.mark.parametrize("virtual_batch_size", [None, 3], ids=["mask", "short virtual batch"])
 def test_long_masked_batches_keep_their_precision(virtual_batch_size, known):
@@ -281,6 +282,7 @@ def _splitting_trainer(replicas):
     return layer, optimizer, h.trainer(replicas, layer, optimizer)
 
 
+@pytest.mark.slow
 @hypothesis.settings(max_examples=40)
 @hypothesis.given(st.data(), st.sampled_from([1, 2, 4]), st.integers(1, 3), st.integers(0, 99))
 def test_any_split_gives_the_same_statistics(draws, replicas, micro_batches, seed):

@@ -115,6 +115,7 @@ def test_without_accumulation_the_state_is_the_stock_state(case):
     assert sizes(optimizer) == sizes(stock)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("replicas", "mode", "options"),
     [

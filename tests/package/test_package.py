@@ -39,9 +39,7 @@ SIGNATURES = {
     "wrap_model": "(model)",
     "wrap_optimizer": "(optimizer_class, *, bn_momentum=None)",
 }
-PAGES = [
-    p for p in (h.ROOT / "README.md", *h.ROOT.glob("docs/*.md")) if "```python" in p.read_text()
-]
+PAGES = [p for p in h.ROOT.glob("docs/*.md") if "```python" in p.read_text()]
 
 
 def signature(public):
@@ -108,3 +106,16 @@ def test_the_demo_shows_the_difference():
     assert max(mean[1], variance[1]) < 1e-5
     # Keras 2 averages the replicas' statistics, so only its variance is off.
     assert min(mean[0], variance[0]) > 1e-2 if h.KERAS_3 else mean[0] < 1e-5 < 1e-4 < variance[0]
+
+
+@pytest.mark.slow
+@h.keras_3_only
+def test_the_readme_shows_what_its_code_prints(capsys):
+    code, shown = re.findall(
+        r"^```\w+\n(.*?)^```", (h.ROOT / "README.md").read_text(), re.DOTALL | re.MULTILINE
+    )
+    exec(code, {})
+    printed = capsys.readouterr().out
+    assert printed.splitlines()[:-1] == shown.splitlines()[:-1]
+    accuracies = [int(re.search(r"(\d+)%", text).group(1)) for text in (printed, shown)]
+    assert accuracies[0] == pytest.approx(accuracies[1], abs=3)

@@ -81,6 +81,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @h.keras_3_only
 @pytest.mark.filterwarnings("ignore:.*does not support masking")
 @pytest.mark.parametrize("case", CASES)

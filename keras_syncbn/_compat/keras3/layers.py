@@ -10,13 +10,7 @@ import keras
 import tensorflow as tf
 
 from keras_syncbn._compat import call_stack, hooks, variables
-from keras_syncbn._compat.selection import (
-    Initializer,
-    Layer,
-    Model,
-    Variable,
-    unsupported,
-)
+from keras_syncbn._compat.selection import Initializer, Layer, Model, Variable, unsupported
 
 Normalization = keras.layers.BatchNormalization
 # The stock layer's `build` derives these attributes from the input shape.

@@ -164,12 +164,10 @@ def mixes_rows(loss: object) -> bool:
 def loss_object(loss: object) -> keras.losses.Loss:
     """Turns a loss's name or function into a `Loss`."""
     loss = keras.losses.get(loss)
+    if isinstance(loss, keras.losses.Loss):
+        return loss
     wrapper = selection.internal("losses.losses").LossFunctionWrapper
-    return (
-        loss
-        if isinstance(loss, keras.losses.Loss)
-        else wrapper(loss, name=getattr(loss, "__name__", None))
-    )
+    return wrapper(loss, name=getattr(loss, "__name__", None))
 
 
 def as_dataset(
