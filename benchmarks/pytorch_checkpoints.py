@@ -40,7 +40,7 @@ def resnet50():
 
 def main():
     model, x = resnet50(), torch.randn(16, 3, 128, 128)
-    optimizer = torch.optim.SGD(model.parameters(), 0.01, 0.9)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
 
     def step(segments):
         y = checkpoint_sequential(model, segments, x, use_reentrant=False) if segments else model(x)

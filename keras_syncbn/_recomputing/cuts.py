@@ -10,6 +10,8 @@ from keras_syncbn._recomputing.activations import ForwardPass
 
 # The search for the least peak ends within this share of it.
 _PRECISION = 0.02
+# Kept bytes count this much more, as they also lie beside all the gradients and temporaries.
+_KEPT_WEIGHT = 1.5
 
 
 def choose(forward: ForwardPass) -> list[int]:
@@ -45,15 +47,13 @@ class _Costs:
             crosses = (made < place) & (read >= place)
             from_there = np.append(np.cumsum(size[crosses][::-1])[::-1], 0)
             self._crossing.append((made[crosses], from_there))
-        # An op's gradient reads one tensor and writes another, of about its activation's size.
-        # By then, the activations of the later ops are free.
-        gradients = 2 * size[np.searchsorted(made, self.places[:-1])]
-        self._at_gradient = self._needed_before[1:] + gradients
 
     def peak(self, kept: np.ndarray, end: int) -> np.ndarray:
-        """Returns the peak of the segment up to `end`, for each cut at which it may start."""
-        highest = np.maximum.accumulate(self._at_gradient[:end][::-1])[::-1]
-        return kept + highest - self._needed_before[:end]
+        """Estimates the peak of the segment up to `end`, for each cut at which it may start.
+
+        Gradients are left out. They depend little on where the cuts are.
+        """
+        return _KEPT_WEIGHT * kept + self._needed_before[end] - self._needed_before[:end]
 
     def cuts_within(self, limit: float) -> list[int] | None:
         """Returns the cuts that keep the least, of those whose peak is within the limit."""
