@@ -1,9 +1,14 @@
 """A U-Net with a Dice loss: `recompute=True` beside accumulation, in about the same memory.
 
-It marks the pixels of shoes in Fashion-MNIST. Run it with TF_ENABLE_ONEDNN_OPTS=1 for the peaks.
+It marks the pixels of shoes in Fashion-MNIST.
 """
 
+import functools
+import os
 import warnings
+
+# oneDNN's convolutions need little scratch space, and this allocator counts small tensors too.
+os.environ.update(TF_ENABLE_ONEDNN_OPTS="1", TF_CPU_ALLOCATOR_USE_BFC="true")
 
 import keras
 import numpy as np
@@ -50,9 +55,8 @@ def main():
             ksb.recalibrate(model, images[used[:480]], batch_size=BATCH, verbose=0)
             found = model.predict(tested, 250, verbose=0) > 0.5
             scores.append(200 * (found * wanted).sum() / (found.sum() + wanted.sum()))
-        batches = [(images[:rows], masks[:rows])]
-        model.train_function(batches)
-        peak = timing.peak_of(lambda model=model, batches=batches: model.train_function(batches))
+        step = functools.partial(model.train_on_batch, images[:rows], masks[:rows])
+        peak = max(timing.peak_of(step) for _ in range(steps))
         timing.row(
             name,
             f"{steps} × {rows}",

@@ -15,6 +15,7 @@ import tensorflow as tf
 
 import keras_syncbn as ksb
 from benchmarks import classifiers, fashion_mnist, segmenters, timing
+from keras_syncbn._measuring.advice import HARMFUL_NOISE
 
 # The threshold of `advise` is set on the first four, and checked on the others.
 TUNED = {
@@ -117,9 +118,7 @@ def run(name, path):
 
 
 def tables(path):
-    from keras_syncbn._measuring.advice import HARMFUL_NOISE
-
-    results = read(path)
+    results = sorted(read(path), key=lambda result: list(NETWORKS).index(result["network"]))
     for result in results:
         result["advised"] = ACCUMULATED if result["noise"] > HARMFUL_NOISE else PLAIN
 
@@ -127,19 +126,20 @@ def tables(path):
     for name, momentum in itertools.product(TUNED, map(str, MOMENTA)):
         own = [result for result in results if result["network"] == name]
         gains = [np.subtract(r[r["advised"]][momentum], r[STOCK][momentum]) for r in own]
-        timing.row(name, momentum, *(f"{g.min():+.1f} to {g.max():+.1f}" for g in gains))
+        timing.row(name, momentum, *(f"{g.min():.0f} to {g.max():.0f}" for g in gains))
 
-    methods = LARGE, STOCK, PLAIN, ACCUMULATED
-    timing.header("network", "K × rows", "noise", *methods, "advice")
-    for result in results:
-        last = [result[method][str(MOMENTA[0])][-1] for method in methods]
-        cost, mends = last[0] - last[2], result["advised"] == ACCUMULATED
-        missed = (cost > 3 and not mends) or (cost < 1 and mends)
-        advice = ("accumulated" if mends else "none") + ", **a miss**" * missed
-        split = f"{result['steps']} × {result['rows']}"
-        timing.row(
-            result["network"], split, f"{result['noise']:.2f}", *(f"{a:.1f}" for a in last), advice
-        )
+    # The split's cost is taken with `prepare`, as the stock layer's lag would be counted in too.
+    timing.header("noise: cost → left", *(f"{steps} × {rows}" for steps, rows in SPLITS))
+    for name, own in itertools.groupby(results, lambda result: result["network"]):
+        timing.row(name, *map(judged, own))
+
+
+def judged(result):
+    large, plain, mended = (result[m][str(MOMENTA[0])][-1] for m in (LARGE, PLAIN, ACCUMULATED))
+    cost, mends = large - plain, result["advised"] == ACCUMULATED
+    cell = f"{result['noise']:.2f}: {cost:.1f}" + f" → {large - mended:.1f}" * mends
+    missed = (cost > 3 and not mends) or (cost < 1 and mends)
+    return f"**{cell}**" if missed else cell
 
 
 def main():

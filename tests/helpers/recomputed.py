@@ -30,13 +30,12 @@ def unit(x, *extra):
     return x
 
 
-def unet(extra=list, size=8, cls=keras.Model):
+def unet(extra=list, size=8, cls=keras.Model, biases=True):
     inputs = keras.Input((size, size, 3))
     skip = unit(unit(inputs, *extra()))
-    x = layers.Conv2DTranspose(8, 2, 2)(unit(layers.AveragePooling2D(2)(skip)))
-    return cls(
-        inputs, layers.Conv2D(3, 1, activation="sigmoid")(unit(layers.Concatenate()([x, skip])))
-    )
+    x = layers.Conv2DTranspose(8, 2, 2, use_bias=biases)(unit(layers.AveragePooling2D(2)(skip)))
+    x = unit(layers.Concatenate()([x, skip]))
+    return cls(inputs, layers.Conv2D(3, 1, activation="sigmoid", use_bias=biases)(x))
 
 
 @register

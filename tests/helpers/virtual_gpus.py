@@ -78,6 +78,12 @@ def faults(definition):
     return without_kernel, waits
 
 
+@functools.cache
+def _registered(kind):
+    found = kernels.get_registered_kernels_for_op(kind).kernel
+    return [kernel for kernel in found if kernel.device_type in ("GPU", "DEFAULT")]
+
+
 def _gpu_kernel(node):
     label = node.attr["_kernel"].s.decode() if "_kernel" in node.attr else ""
 
@@ -85,13 +91,8 @@ def _gpu_kernel(node):
         value = node.attr[constraint.name]
         return set(value.list.type or [value.type]) <= {0, *constraint.allowed_values.list.type}
 
-    registered = [
-        k for k in kernels.get_registered_kernels_for_op(node.op).kernel if k.label == label
-    ]
     fitting = [
-        k
-        for k in registered
-        if k.device_type in ("GPU", "DEFAULT") and all(map(allows, k.constraint))
+        k for k in _registered(node.op) if k.label == label and all(map(allows, k.constraint))
     ]
     return max(fitting, key=lambda kernel: kernel.device_type == "GPU", default=None)
 

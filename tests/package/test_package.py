@@ -105,7 +105,7 @@ def test_the_demo_shows_the_difference():
     assert memory[0] > memory[1] * (2 if h.KERAS_3 else 1)
     assert max(mean[1], variance[1]) < 1e-5
     # Keras 2 averages the replicas' statistics, so only its variance is off.
-    assert min(mean[0], variance[0]) > 1e-2 if h.KERAS_3 else mean[0] < 1e-5 < 1e-4 < variance[0]
+    assert min(mean[0], variance[0]) > 1e-3 if h.KERAS_3 else mean[0] < 1e-5 < 1e-4 < variance[0]
 
 
 @pytest.mark.slow

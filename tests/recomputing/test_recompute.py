@@ -77,7 +77,8 @@ CASES = {
     "XLA": (lambda: unet(lambda: [layers.Dropout(0.3)]), {"jit": True}),
     "two replicas": (unet, {"replicas": 2, "accumulated": True, "steps": 2}),
     "XLA on two replicas": (unet, {"replicas": 2, "jit": True}),
-    "mixed precision": (unet, {"policy": "mixed_bfloat16"}),
+    # oneDNN may merge a bias into a convolution or its copy alone, which then rounds differently.
+    "mixed precision": (lambda: unet(biases=False), {"policy": "mixed_bfloat16"}),
 }
 
 
