@@ -35,7 +35,7 @@ class Mode(NamedTuple):
     options: Config | None  # what `convert` gets, or None for the stock layer
     steps: int = 1
     jit: bool = False
-    loss: str | keras.losses.Loss = "mse"
+    whole_batch_loss: bool = False
 
 
 STOCK = Mode("stock layer", None)
@@ -46,7 +46,7 @@ MODES = (
     Mode('updates="call"', {"updates": "call"}),
     Mode("prepare", {"fuse": True, "momentum_warmup": True}),
     *[Mode("recompute=True", {"fuse": True, "recompute": True})] * KERAS_3,
-    Mode("WholeBatchLoss", {}, loss=ksb.WholeBatchLoss("mse")),
+    Mode("WholeBatchLoss", {}, whole_batch_loss=True),
     Mode("jit_compile=True", {}, jit=True),
 )
 
@@ -157,7 +157,11 @@ def _network(mode: Mode) -> keras.Model:
         ksb.convert(model, **mode.options)
     SGD = ksb.wrap_optimizer(keras.optimizers.SGD)
     optimizer = SGD(LEARNING_RATE, gradient_accumulation_steps=mode.steps)
-    ksb.wrap_model(model).compile(optimizer, mode.loss, jit_compile=mode.jit)
+    ksb.wrap_model(model).compile(
+        optimizer,
+        ksb.WholeBatchLoss("mse") if mode.whole_batch_loss else "mse",
+        jit_compile=mode.jit,
+    )
     return model
 
 

@@ -40,9 +40,10 @@ def test_other_weights_start_with_an_empty_memory(way, tmp_path):
     model, fresh, path = remembering(), remembering(seed=1), str(tmp_path / "other.weights.h5")
     fit(model, X + 9, 4)
     small(seed=1).save_weights(path)
-    model.set_weights(fresh.get_weights()) if way == "set_weights" else model.load_weights(
-        path, skip_mismatch=True
-    )
+    if way == "set_weights":
+        model.set_weights(fresh.get_weights())
+    else:
+        model.load_weights(path, skip_mismatch=True)
     for each in (model, fresh):
         fit(each, X, 4)
     h.assert_close(values(model), values(fresh))

@@ -82,22 +82,26 @@ def test_the_warm_up_follows_its_formula(replicas, steps, override):
 @pytest.mark.parametrize("policy", ["float32", "mixed_float16"])
 def test_a_stock_run_switches_over(policy, tmp_path):
     keras.mixed_precision.set_global_policy(policy)
-    # Adam would magnify the rounding in the gradient of a bias before normalization.
-    stock = keras.Sequential(
-        [keras.Input((3,)), layers.Dense(6, use_bias=False), *small().layers[1:]]
-    )
-    stock.compile(keras.optimizers.Adam(0.01), "mse", metrics=["mae"])
-    fit(stock, X, 8, epochs=2)
+
+    def trained():
+        keras.utils.set_random_seed(0)
+        # Adam would magnify the rounding in the gradient of a bias before normalization.
+        first = layers.Dense(6, use_bias=False)
+        model = keras.Sequential([keras.Input((3,)), first, *small().layers[1:]])
+        model.compile(keras.optimizers.Adam(0.01), "mse", metrics=["mae"])
+        fit(model, X, 8, epochs=2)
+        return model
+
+    stock = trained()
     stock.save(tmp_path / "stock.keras")
-    model = keras.models.load_model(tmp_path / "stock.keras")
-    if policy != "float32" and not h.KERAS_3:
-        # Keras 2's own file lacks the state of an optimizer with a loss scale.
-        stock = keras.models.load_model(tmp_path / "stock.keras")
+    # Keras 2's own file lacks the state of an optimizer with a loss scale.
+    saves_all = policy == "float32" or h.KERAS_3
+    model = keras.models.load_model(tmp_path / "stock.keras") if saves_all else trained()
     ksb.prepare(model, unbiased=False, momentum_warmup=False)
     ours, expected = (fit(each, X, 8).history for each in (model, stock))
     tolerance = 1e-5 if policy == "float32" else 2e-3
     h.assert_close([*values(model), ours["mae"]], [*values(stock), expected["mae"]], tolerance)
-    if policy != "float32" and not h.KERAS_3:
+    if not saves_all:
         return
     model.save(tmp_path / "ours.keras")
     loaded = keras.models.load_model(tmp_path / "ours.keras")

@@ -113,8 +113,9 @@ class _CurrentHooks(_Hooks):
     def load_own_variables(self, store: Any) -> None:
         # An additive variable divides what it is assigned, which an HDF5 data set cannot be.
         super().load_own_variables({key: np.asarray(value) for key, value in store.items()})
+        # Keras skips a file that has another number of variables.
         for variable in self.variables:
-            variable.syncbn_just_loaded = True
+            variable.syncbn_just_loaded = len(store.keys()) == len(self.variables)
 
     def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
         super().finalize_variable_values(weights_among(var_list))
