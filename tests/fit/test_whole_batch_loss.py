@@ -85,7 +85,9 @@ def test_under_accumulation_it_warns_once():
 
 
 @pytest.mark.parametrize(
-    "inner", ["mae", keras.losses.Huber(0.25), dice], ids=["name", "object", "function"]
+    "inner",
+    ["mae", keras.losses.BinaryCrossentropy(from_logits=True), dice],
+    ids=["name", "object", "function"],
 )
 def test_it_is_saved(inner, tmp_path):
     model = ksb.prepare(small())

@@ -24,16 +24,17 @@ def test_fit_refuses_a_stock_optimizer_and_can_go_on(replicas, options, policy):
         model = h.dense_model()
         model.compile(keras.optimizers.Adam(use_ema=True), "mse", **options)
     before = model.get_weights()
+    # XLA may skip the rounding to float16, so these values need none.
+    x = X.astype("float16").astype("float32")
     # Small enough for the first loss scale.
-    target = model(X, training=True).numpy() + 0.01
+    target = model(x, training=True).numpy() + 0.01
     with pytest.raises(ValueError, match="wrap_optimizer"):
-        model.fit(X, target, verbose=0)
+        model.fit(x, target, verbose=0)
     h.assert_close(model.get_weights(), before, 0)
     with h.scope(replicas):
         model.compile(ksb.wrap_optimizer(model.optimizer), "mse", **options)
-    model.fit(X, target, verbose=0)
-    seen = X.astype(policy.removeprefix("mixed_"))
-    h.assert_statistics(model.layers[0], reference.moving([seen], 0.5))
+    model.fit(x, target, verbose=0)
+    h.assert_statistics(model.layers[0], reference.moving([x], 0.5))
 
 
 def test_vectorized_map_is_refused_in_training_only():
