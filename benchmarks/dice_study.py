@@ -56,7 +56,8 @@ def main():
             found = model.predict(tested, 250, verbose=0) > 0.5
             scores.append(200 * (found * wanted).sum() / (found.sum() + wanted.sum()))
         step = functools.partial(model.train_on_batch, images[:rows], masks[:rows])
-        peak = max(timing.peak_of(step) for _ in range(steps))
+        peaks = np.reshape([timing.peak_of(step) for _ in range(7 * steps)], (7, steps))
+        peak = np.median(peaks.max(1))
         timing.row(
             name,
             f"{steps} × {rows}",

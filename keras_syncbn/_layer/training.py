@@ -1,5 +1,6 @@
 """A training-mode call: it normalizes, and passes its moments on to the moving statistics."""
 
+import contextlib
 import functools
 
 import tensorflow as tf
@@ -128,4 +129,9 @@ def _gradient_units(layer: Owner, forward_graph: tf.Graph) -> GradientUnits:
     # The gradient of an inner `tf.function` is kept for later steps, so it must infer the units.
     in_step = tf_internals.enclosing_function() is forward_graph
     optimizer = layer.delivery.receiver if layer.accumulated and in_step else None
-    return optimizer.gradient_units() if optimizer else GradientUnits()
+    if optimizer is None:
+        return GradientUnits()
+    # The gradient of a branch or a loop cannot read a variable that its forward pass did not.
+    in_branch = tf.compat.v1.get_default_graph() is not forward_graph
+    with forward_graph.as_default() if in_branch else contextlib.nullcontext():
+        return optimizer.gradient_units()

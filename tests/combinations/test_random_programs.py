@@ -12,6 +12,9 @@ from tests.helpers import harness as h
 from tests.helpers import programs, reference
 from tests.helpers.harness import keras
 
+# These draws always run. 275 reads the loss scale in the gradient of a branch.
+FOUND_A_FAULT = (275,)
+
 
 class Recording(keras.layers.BatchNormalization):
     """The stock layer, which notes its unmasked values. NumPy works out its statistics."""
@@ -198,7 +201,7 @@ def by_layer(model):
 
 
 def pytest_generate_tests(metafunc):
-    seeds = range(*map(int, metafunc.config.option.draws.split(":")))
+    seeds = sorted({*range(*map(int, metafunc.config.option.draws.split(":"))), *FOUND_A_FAULT})
     metafunc.parametrize("draw", seeds, ids=lambda seed: f"{seed}-{programs.draw(seed).run}")
 
 
