@@ -74,7 +74,7 @@ def draw_result(path):
     left.legend(frameon=False)
     for row in read_rows("study.md", "Dice loss")[1:]:
         mean, deviation = map(float, row["test Dice"].split("±"))
-        name = f"{row['Dice loss']}\n{row['K × rows']} rows, {row['peak MB']} MB"
+        name = f"{row['Dice loss']}\n{row['K × rows']} rows\n{row['peak MB']} MB"
         right.bar_label(
             right.bar(name, mean, yerr=deviation, color=COLOURS[row["Dice loss"]]), fmt="%.0f"
         )
