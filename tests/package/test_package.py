@@ -94,7 +94,7 @@ def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_the_demo_shows_the_difference():
     # It makes virtual devices after importing the package, so the import starts none.
-    printed = h.run_python("-m", "keras_syncbn.demo", "--epochs=1", "--accumulate=2")
+    printed = h.run_python("-m", "keras_syncbn.demo", "--epochs=3", "--accumulate=2")
     assert "prepare(model, accumulated=True)" in printed
     accuracy, memory, mean, variance = (
         [float(cell.rstrip("%")) for cell in line.split()[-2:]]
@@ -105,7 +105,7 @@ def test_the_demo_shows_the_difference():
     assert memory[0] > memory[1] * (2 if h.KERAS_3 else 1)
     assert max(mean[1], variance[1]) < 1e-5
     # Keras 2 averages the replicas' statistics, so only its variance is off.
-    assert min(mean[0], variance[0]) > 1e-3 if h.KERAS_3 else mean[0] < 1e-5 < 1e-4 < variance[0]
+    assert min(mean[0], variance[0]) > 1e-2 if h.KERAS_3 else mean[0] < 1e-5 < 1e-4 < variance[0]
 
 
 @pytest.mark.slow
