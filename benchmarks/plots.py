@@ -11,33 +11,27 @@ COLOURS = {
     "one large batch": "#8c8c8c",
     "stock": "#d55e00",
     "stock accumulation": "#d55e00",
-    "stock, synchronized": "#e6b566",
-    "keras_syncbn": "#8fc7ee",
     "accumulated=True": "#0072b2",
-    "synchronized=True": "#0072b2",
     "GroupNormalization": "#009e73",
     "recompute=True": "#004a75",
     "renorm=True": "#cc79a7",
 }
 
 
-def draw(path, panels):
-    """`panels` maps a title to groups, and a group maps each method to its mean and deviation."""
-    figure, axes = pyplot.subplots(
-        1, len(panels), figsize=(10, 3.6), layout="constrained", sharey=True, squeeze=False
-    )
-    for axis, (title, groups) in zip(axes[0], panels.items()):
-        methods = list(next(iter(groups.values())))
-        width = 0.85 / len(methods)
-        for place, method in enumerate(methods):
-            means, deviations = np.transpose([group[method] for group in groups.values()])
-            centers = np.arange(len(groups)) + (place - (len(methods) - 1) / 2) * width
-            style = {"yerr": deviations, "label": method, "color": COLOURS.get(method)}
-            axis.bar_label(axis.bar(centers, means, width, **style), fmt="%.0f", size=9)
-        axis.set(title=title, xticks=range(len(groups)), xticklabels=list(groups), ylim=(0, 100))
-        axis.spines[["top", "right"]].set_visible(False)
-        axis.legend(loc="upper center", ncols=len(methods), frameon=False, fontsize=8)
-    axes[0, 0].set_ylabel("test accuracy on Fashion-MNIST, %")
+def draw(path, title, groups):
+    """A group maps each method to its mean and deviation."""
+    figure, axis = pyplot.subplots(figsize=(10, 3.6), layout="constrained")
+    methods = list(next(iter(groups.values())))
+    width = 0.85 / len(methods)
+    for place, method in enumerate(methods):
+        means, deviations = np.transpose([group[method] for group in groups.values()])
+        centers = np.arange(len(groups)) + (place - (len(methods) - 1) / 2) * width
+        style = {"yerr": deviations, "label": method, "color": COLOURS.get(method)}
+        axis.bar_label(axis.bar(centers, means, width, **style), fmt="%.0f", size=9)
+    axis.set(title=title, xticks=range(len(groups)), xticklabels=list(groups), ylim=(0, 100))
+    axis.spines[["top", "right"]].set_visible(False)
+    axis.legend(loc="upper center", ncols=len(methods), frameon=False, fontsize=8)
+    axis.set_ylabel("test accuracy on Fashion-MNIST, %")
     figure.savefig(path, dpi=110)
 
 
@@ -87,7 +81,7 @@ def draw_result(path):
 def main():
     accumulation = read_table(r"network \| K × rows \| optimizer", "{0}\n{1} rows")
     accumulation = {re.sub(r", \d+ layers", "", name): row for name, row in accumulation.items()}
-    draw(DOCS / "accumulation.png", {"Accumulating small micro-batches": accumulation})
+    draw(DOCS / "accumulation.png", "Accumulating small micro-batches", accumulation)
     draw_result(DOCS / "result.png")
 
 

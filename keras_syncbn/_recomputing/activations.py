@@ -71,10 +71,11 @@ class ForwardPass:
         for place, operation in enumerate(operations):
             self._add(place, operation)
         for operation in later:
-            is_read = any(output.consumers() for output in operation.outputs)
-            is_unread_view = operation.type in _VIEWS and not is_read
+            # A view that nothing reads needs nothing.
+            if operation.type in _VIEWS and not any(t.consumers() for t in operation.outputs):
+                continue
             for _, tensor in value_inputs(operation):
-                if not is_unread_view and (activation := self.activation_of(tensor)):
+                if activation := self.activation_of(tensor):
                     activation.needed = True
 
     def activation_of(self, tensor: tf.Tensor) -> Activation | None:
@@ -103,8 +104,9 @@ class ForwardPass:
         return self._count(tensor) * tensor.dtype.size
 
     def _count(self, tensor: tf.Tensor) -> float:
-        usual = _known(tensor) * _USUAL_SIZE ** _unknown_axes(tensor)
-        return self._values.get(tensor.name) or usual
+        if estimate := self._values.get(tensor.name):
+            return estimate
+        return _known(tensor) * _USUAL_SIZE ** _unknown_axes(tensor)
 
     def _estimate(self, tensor: tf.Tensor) -> float:
         """Estimates the number of values. Sizes that are unknown are those of the largest input."""
