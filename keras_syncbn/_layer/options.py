@@ -49,7 +49,7 @@ class LayerOptions:
         self.accumulated = _arguments.flag("accumulated", self.accumulated)
         self.fuse = _arguments.flag("fuse", self.fuse)
         self.momentum_warmup = _arguments.flag("momentum_warmup", self.momentum_warmup)
-        self.renorm = bool(self.renorm)
+        self.renorm = _arguments.flag("renorm", self.renorm)
         if self.renorm:
             self.renorm_momentum = _arguments.number("renorm_momentum", self.renorm_momentum, 1)
             self.renorm_clipping = _checked_clipping(self.renorm_clipping)
@@ -97,6 +97,7 @@ class LayerOptions:
         # A stock Keras 2 layer has a property `updates` that means something else.
         names = (name for name in NAMES if name != "updates" or name in vars(layer))
         held = {name: getattr(layer, name) for name in names if hasattr(layer, name)}
+        held["renorm"] = bool(held.get("renorm"))  # The stock layer takes any value for it.
         if held.get("accumulated"):
             held["synchronized"] = vars(layer).get("_asked_synchronized", True)
         return cls(**{**held, **changes})

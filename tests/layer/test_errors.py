@@ -93,6 +93,7 @@ def test_a_training_call_without_a_gradient_warns():
         {"group_size": 0, "synchronized": True},
         {"weighting": "equal"},
         {"weighting": "size", "synchronized": True},
+        {"renorm": "False"},
         {"virtual_batch_size": 2.5},
         {"virtual_batch_size": 2, "synchronized": True},
         {"virtual_batch_size": 2, "axis": 0},
