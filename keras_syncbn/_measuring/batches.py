@@ -2,20 +2,28 @@
 
 import collections
 import itertools
-from collections.abc import Iterator
+import math
+import time
+from collections.abc import Iterable, Iterator
 
 import tensorflow as tf
 
-from keras_syncbn import _arguments, _compat
+from keras_syncbn import _arguments, _compat, _warnings
 from keras_syncbn._compat import Model, Nest, keras
+from keras_syncbn._measuring import probes
 
 _BATCHED = (tf.data.Dataset, tf.distribute.DistributedDataset, keras.utils.Sequence, Iterator)
+# A silent pass over data of unknown length warns after this many seconds.
+_PATIENCE = 30
 
 
 def distribute(
-    model: Model, data: Nest, steps: int | None, batch_size: int | None, repeated: bool
+    model: Model, data: Nest, steps: int | None, batch_size: int | None, repeated_by: str | None
 ) -> tuple[tf.distribute.DistributedDataset, int | None]:
-    """Returns a distributed dataset of batches, and how many of them to use if that is known."""
+    """Returns a distributed dataset of batches, and how many of them to use if that is known.
+
+    `repeated_by` names the caller if it will read the dataset more than once.
+    """
     steps = _arguments.optional_count("steps", steps)
     batch_size = _arguments.optional_count("batch_size", batch_size)
     if batch_size and is_batched(data):
@@ -24,14 +32,37 @@ def distribute(
         dataset, length = data, int(data.cardinality)
     else:
         dataset, length = read(model, data, batch_size or 32, with_targets=False)
-        if repeated and isinstance(data, Iterator):
+        if repeated_by and isinstance(data, Iterator):
             # A generator gives each batch only once.
             dataset = dataset.take(steps or -1).cache()
-            collections.deque(dataset, maxlen=0)
+            collections.deque(dataset if steps else counted(repeated_by, dataset, None, 0), 0)
         dataset = model.distribute_strategy.experimental_distribute_dataset(dataset)
     if length == tf.data.INFINITE_CARDINALITY and steps is None:
         raise ValueError("`data` repeats for ever. Say how many batches to use with `steps`.")
     return dataset, steps if length < 0 else min(length, steps or length)
+
+
+def counted(
+    caller: str, dataset: Iterable[Nest], steps: int | None, verbose: int | str
+) -> Iterator[Nest]:
+    """Yields up to `steps` batches, with a progress bar. It says so if no end is in sight."""
+    progress, done = probes.progress_bar(steps, verbose), 0
+    no_end = (
+        f"`{caller}` reads `data` to its end, and its length is not known. If it never ends, "
+        "interrupt this, which changes no weight, and pass `steps`."
+    )
+    warn_at = math.inf
+    if steps is None and progress.verbose:
+        print(no_end)
+    elif steps is None:
+        warn_at = time.monotonic() + _PATIENCE
+    for done, batch in enumerate(itertools.islice(dataset, steps), 1):
+        yield batch
+        progress.update(done, finalize=False)
+        if time.monotonic() > warn_at:
+            warn_at = math.inf
+            _warnings.warn(f"{no_end} So far it has read {done} batches.")
+    progress.update(done, finalize=True)
 
 
 def is_batched(data: object) -> bool:

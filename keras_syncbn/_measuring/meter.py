@@ -1,7 +1,6 @@
 """Measures the exact moments of what each normalization layer receives over a data set."""
 
 import functools
-import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -35,8 +34,10 @@ class MomentMeter:
     ) -> None:
         layers = layer_search.required_normalizations(caller, model)
         probes.check_callable(caller, model)
-        self._model, self._strategy = model, model.distribute_strategy
-        self._dataset, self._steps = batches.distribute(model, data, steps, batch_size, repeated)
+        self._caller, self._model, self._strategy = caller, model, model.distribute_strategy
+        self._dataset, self._steps = batches.distribute(
+            model, data, steps, batch_size, caller if repeated else None
+        )
         with _compat.scope_of(self._strategy):
             _collectives.check_strategy()
             self._probes = [probes.Probe(layer, pools=True) for layer in layers if layer.built]
@@ -45,12 +46,9 @@ class MomentMeter:
 
     def run(self, verbose: int | str = 0) -> list[Measurement]:
         """Makes one pass, and leaves the model as it was."""
-        progress, done = probes.progress_bar(self._steps, verbose), 0
         with probes.attached(self._model, self._probes):
-            for done, batch in enumerate(itertools.islice(self._dataset, self._steps), 1):
+            for batch in batches.counted(self._caller, self._dataset, self._steps, verbose):
                 self._step(batch)
-                progress.update(done, finalize=False)
-        progress.update(done, finalize=True)
         gathered = self._strategy.experimental_local_results(self._collect())[0]
         found = [_measurement(probe.layer, *modes) for probe, modes in zip(self._probes, gathered)]
         if not any(found):

@@ -31,7 +31,7 @@ def recalibrate(
     Args:
         model: A built model, converted or not.
         data: Arrays, a dataset or a generator, as for `fit`. Any targets are ignored.
-        steps: The most batches to use.
+        steps: The most batches to use. Without it, a generator is read until it ends.
         batch_size: For arrays; 32 by default. Use the batch size of training.
         verbose: 0 for no progress bar.
 

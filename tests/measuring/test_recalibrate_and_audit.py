@@ -1,10 +1,14 @@
 """`recalibrate` and `audit`."""
 
+import itertools
+import re
+
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import keras_syncbn as ksb
+from keras_syncbn._measuring import batches
 from tests.helpers import harness as h
 from tests.helpers import models, reference
 from tests.helpers.harness import keras
@@ -129,3 +133,15 @@ def test_names_stay_text(tmp_path):
     figure = report.plot()
     figure.savefig(tmp_path / "audit.png")
     assert figure.axes[0].get_yticklabels()[0].get_text() == name
+
+
+def test_a_pass_over_an_endless_generator_shows_its_progress_and_says_so(capsys, monkeypatch):
+    model = h.dense_model()
+    before = model.get_weights()
+    monkeypatch.setattr(batches, "_PATIENCE", 0)
+    # The suite turns the warning into an error, which ends the pass as an interrupt would.
+    with pytest.raises(ksb.SyncBNWarning, match=r"never ends.*`steps`.* read 1 batches"):
+        ksb.recalibrate(model, itertools.repeat(X), verbose=0)
+    h.assert_close(model.get_weights(), before, 0)
+    ksb.recalibrate(model, itertools.repeat(X, 3))
+    assert re.search(r"(?s)never ends.*`steps`.*1/Unknown", capsys.readouterr().out)
