@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from keras_syncbn import _arguments
 from keras_syncbn._compat import tf_internals
+from keras_syncbn._turns.turns import keep_apart
 
 _UNSUPPORTED = ("TPUStrategy", "ParameterServerStrategy", "CentralStorageStrategy")
 # Collectives run in these wider types. 16 bits would round the sum, and GPUs refuse int32.
@@ -111,6 +112,7 @@ def sum_all(values: Sequence[tf.Tensor | tf.IndexedSlices | None]) -> list[tf.Te
     results = list(values)
     if replica_count() == 1:
         return results
+    keep_apart()
     by_dtype = defaultdict(list)
     for index, value in enumerate(values):
         if isinstance(value, tf.IndexedSlices):
@@ -129,6 +131,7 @@ def sum_on_host(value: tf.Tensor) -> tf.Tensor:
     """Sums a few numbers. Within one worker that takes a copy to the host, not a collective."""
     if replica_count() == 1 or not tf_internals.can_merge_replicas():
         return sum_all([value])[0]
+    keep_apart()
     return tf.distribute.get_replica_context().merge_call(
         lambda strategy, values: strategy.reduce("SUM", values, axis=None), (value,)
     )

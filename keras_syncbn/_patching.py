@@ -18,14 +18,24 @@ def patched(target: object, name: str, replace: Callable[..., object]) -> Iterat
     """
     key, attributes = (id(target), name), vars(target)
     if not _users[key]:
-        replacement = replace(getattr(target, name))
         _before[key] = {name: attributes[name]} if name in attributes else {}
-        attributes[name] = replacement
+        _set(target, name, replace(getattr(target, name)))
     _users[key] += 1
     try:
         yield
     finally:
         _users[key] -= 1
         if not _users[key]:
-            del _users[key], attributes[name]
-            attributes.update(_before.pop(key))
+            del _users[key]
+            if before := _before.pop(key):
+                _set(target, name, before[name])
+            else:
+                del attributes[name]
+
+
+def _set(target: object, name: str, value: object) -> None:
+    """Goes around the `__setattr__` of an instance, in which Keras would track the value."""
+    if isinstance(target, type):
+        setattr(target, name, value)
+    else:
+        vars(target)[name] = value

@@ -28,7 +28,6 @@ class Aggregation(NamedTuple):
 class LossSizes:
     """What the losses of a wrapped model's step average over."""
 
-    keep_added_losses: Callable[[], contextlib.AbstractContextManager[None]]
     rows: tf.Tensor  # this replica's
     silences_empty: bool  # whether the loss of a micro-batch without weight passes on no gradient
     share: tf.Tensor | None = None  # with several replicas, `rows` over the mean of all their rows
@@ -36,6 +35,7 @@ class LossSizes:
     # For each different divisor of the latest losses, this gives its total over the replicas.
     divisors: dict[Hashable, tf.Tensor | None] = dataclasses.field(default_factory=dict)
     in_loss: bool = False
+    targets: list[object] = dataclasses.field(default_factory=list)  # what `rows` was counted on
 
 
 @dataclasses.dataclass

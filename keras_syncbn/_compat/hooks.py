@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from keras_syncbn._compat.call_stack import calling_instance
 from keras_syncbn._compat.selection import Layer, Model, Nest, Optimizer, Variable
+from keras_syncbn._patching import patched
 from keras_syncbn._step import Aggregation
 
 # This is a gradient with its variable.
@@ -59,9 +60,26 @@ class LossHooks(Protocol):
 
     def output_loss(self, loss: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]: ...
 
-    def total_loss(self, compute: Callable[[], tf.Tensor], outputs: Nest) -> tf.Tensor: ...
+    def total_loss(
+        self, compute: Callable[[], tf.Tensor], targets: Nest, outputs: Nest
+    ) -> tf.Tensor: ...
 
     def tracker_weight(self) -> tf.Tensor | None: ...
+
+
+def before_method(
+    name: str, hook: Callable[[Layer], None]
+) -> contextlib.AbstractContextManager[None]:
+    """Within this, `hook` is given each layer whose method of this name is about to run."""
+
+    def hooked(method: Callable[..., Any]) -> Callable[..., Any]:
+        def after_hook(layer: Layer, *args: Any, **kwargs: Any) -> Any:
+            hook(layer)
+            return method(layer, *args, **kwargs)
+
+        return after_hook
+
+    return patched(Layer, name, hooked)
 
 
 class FitListener(Mixin):

@@ -1,5 +1,7 @@
 """What Keras attaches to tensors, and how it lays out a batch."""
 
+from typing import Any
+
 import tensorflow as tf
 
 from keras_syncbn._compat.selection import Nest
@@ -35,6 +37,11 @@ def count_rows(structure: Nest, default: tf.Tensor | float) -> tf.Tensor:
     return tf.convert_to_tensor(default)
 
 
+def targets_of(data: Nest) -> list[Any]:
+    """Returns the tensors among a batch's targets."""
+    return list(filter(tf.is_tensor, tf.nest.flatten(data[1:2] if isinstance(data, tuple) else ())))
+
+
 def rows_of_batch(data: Nest) -> tf.Tensor:
     """A loss averages over the rows of the targets. Those of an input may be edges or points."""
-    return count_rows((data[1:2] if isinstance(data, tuple) else (), data), default=1.0)
+    return count_rows((targets_of(data), data), default=1.0)

@@ -10,7 +10,7 @@ import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.distribute import distribute_lib
-from tensorflow.python.eager import forwardprop_util, record
+from tensorflow.python.eager import context, forwardprop_util, record
 from tensorflow.python.framework import config, kernels, ops
 from tensorflow.python.saved_model import save_context
 
@@ -99,6 +99,44 @@ def as_on_one_device() -> contextlib.AbstractContextManager[None]:
 def can_merge_replicas() -> bool:
     """Whether `merge_call` is available. It is not when XLA compiles each GPU's step alone."""
     return not tf.__internal__.distribute.strategy_supports_no_merge_call()
+
+
+def guard_merges(replica: tf.distribute.ReplicaContext, guard: Callable[..., Any]) -> None:
+    """Sends a replica's `merge_call`s to `guard`, with the original before their arguments."""
+    replica._merge_call = functools.partial(guard, replica._merge_call)
+
+
+def watch_ops_of_thread(watch: Callable[[list[tf.Tensor]], None]) -> None:
+    """Shows `watch` the inputs of each op that the calling thread runs or traces from now on."""
+
+    def callback(_type: str, inputs: Any, _attrs: Any, outputs: Any, *_: Any, **__: Any) -> Any:
+        watch(tensors_among(list(inputs)))
+        return outputs
+
+    # The list is replaced, because a replica's thread shares it with the thread that started it.
+    state = context.context()._thread_local_data
+    state.op_callbacks = [*state.op_callbacks, callback]
+
+
+def tensors_among(structure: Any) -> list[tf.Tensor]:
+    """Returns the dense tensors in a structure, and those that its other tensors are made of."""
+    found = []
+    for part in tf.nest.flatten(structure):
+        if isinstance(part, tf.Tensor):
+            found.append(part)
+        elif isinstance(part, tf.IndexedSlices | tf.RaggedTensor | tf.SparseTensor):
+            found += tensors_among(tf.nest.flatten(part, expand_composites=True))
+    return found
+
+
+def serial_of(tensor: tf.Tensor) -> int:
+    """Returns a tensor's serial number, which is higher the later it was made."""
+    return tensor._id
+
+
+def next_serial() -> int:
+    """Returns a number between the serial numbers of all earlier tensors and all later ones."""
+    return ops.uid()
 
 
 def free_gradient_with_graph(result: Any) -> Any:

@@ -13,6 +13,7 @@ from keras_syncbn._layer import layer_search
 from keras_syncbn._layer.layer import BatchNormReplica
 from keras_syncbn._layer.options import LayerOptions
 from keras_syncbn._recomputing.tracing import RecomputingMixin
+from keras_syncbn._turns.turns import keep_apart
 
 _KEY = "keras_syncbn"
 
@@ -61,6 +62,7 @@ class _RecordsConversions(_compat.Mixin):
 
     @tf.autograph.experimental.do_not_convert
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        keep_apart(self)
         outputs = super().__call__(*args, **kwargs)
         _convert_pending(self)
         return outputs

@@ -25,15 +25,20 @@ _ROWS, _NOTHING = "rows", "nothing"
 @contextlib.contextmanager
 def in_step(model: Model, data: Nest) -> Iterator[LossSizes]:
     """Within this, the hooks below weight the losses for this replica's `data`."""
-    sizes = _step.current().loss_sizes or LossSizes(
-        functools.partial(_compat.models.keeping_added_losses, model),
-        _compat.tensors.rows_of_batch(data),
-        silences_empty=any(
-            getattr(layer, "accumulated", False) for layer in layer_search.all_layers(model)
-        ),
-    )
+    sizes = _step.current().loss_sizes or _sizes_of(model, data)
     with _step.setting(loss_sizes=sizes):
         yield sizes
+
+
+def _sizes_of(model: Model, data: Nest) -> LossSizes:
+    """The targets' rows are summed now, so that replicas need no turn before they take the loss."""
+    remembers = (getattr(layer, "accumulated", False) for layer in layer_search.all_layers(model))
+    sizes = LossSizes(_compat.tensors.rows_of_batch(data), silences_empty=any(remembers))
+    targets = _compat.tensors.targets_of(data)
+    if targets and _collectives.replica_count() > 1:
+        sizes.targets = targets
+        sizes.share, sizes.total_rows = _share_and_total(sizes.rows)
+    return sizes
 
 
 def weight_of(sizes: LossSizes) -> Weight | None:
@@ -55,12 +60,12 @@ class LossHooks:
         self._is_split = is_split
 
     @staticmethod
-    def total_loss(compute: Callable[[], tf.Tensor], outputs: Nest) -> tf.Tensor:
+    def total_loss(compute: Callable[[], tf.Tensor], targets: Nest, outputs: Nest) -> tf.Tensor:
         """Weights the gradient by the replica's rows. Keras's trackers weight the value."""
         sizes = _step.current().loss_sizes
         if sizes is None or sizes.in_loss:
             return compute()
-        _note_rows(sizes, outputs)
+        _note_rows(sizes, targets, outputs)
         sizes.in_loss, sizes.divisors = True, {}
         try:
             loss = compute()
@@ -85,12 +90,14 @@ class LossHooks:
         return sizes.rows if sizes and sizes.share is not None else None
 
 
-def _note_rows(sizes: LossSizes, outputs: Nest) -> None:
+def _note_rows(sizes: LossSizes, targets: Nest, outputs: Nest) -> None:
     """The rows that a loss averages over are those of the model's outputs."""
-    sizes.rows = count_rows(outputs, default=sizes.rows)
+    given = list(map(id, filter(tf.is_tensor, tf.nest.flatten(targets))))
+    if given and given == list(map(id, sizes.targets)):
+        return
+    sizes.rows, sizes.targets = count_rows(outputs, default=sizes.rows), []
     if _collectives.replica_count() > 1:
-        with sizes.keep_added_losses():
-            sizes.share, sizes.total_rows = _share_and_total(sizes.rows)
+        sizes.share, sizes.total_rows = _share_and_total(sizes.rows)
 
 
 class OutputLoss:
@@ -164,8 +171,7 @@ def _note_divisor(sizes: LossSizes, reduction: str | None, counted: list[tf.Tens
     if not counted:
         sizes.divisors[_ROWS] = None
         return sizes.share
-    with sizes.keep_added_losses():
-        wanted, total = _share_and_total(_sum_of_product(counted))
+    wanted, total = _share_and_total(_sum_of_product(counted))
     sizes.divisors[tuple(part.ref() for part in counted)] = total
     return wanted
 

@@ -1,6 +1,5 @@
 """`WholeBatchLoss`."""
 
-import contextlib
 import functools
 import weakref
 
@@ -49,12 +48,10 @@ class WholeBatchLoss(keras.losses.Loss):
         if replicas == 1:
             with tf_internals.as_on_one_device():
                 return self.loss(y_true, y_pred, sample_weight=sample_weight)
-        sizes = _step.current().loss_sizes
-        with sizes.keep_added_losses() if sizes else contextlib.nullcontext():
-            rows = _collectives.Rows(_compat.tensors.count_rows(y_pred, default=0.0))
-            whole = tf.nest.map_structure(
-                lambda part: _gathered(rows, part), (y_true, y_pred, sample_weight)
-            )
+        rows = _collectives.Rows(_compat.tensors.count_rows(y_pred, default=0.0))
+        whole = tf.nest.map_structure(
+            lambda part: _gathered(rows, part), (y_true, y_pred, sample_weight)
+        )
         with tf_internals.as_on_one_device():
             value = self.loss(*whole[:2], sample_weight=whole[2])
         return rows.own(value) if value.shape.rank else value / replicas

@@ -19,6 +19,7 @@ from keras_syncbn._layer.layer import BatchNormReplica
 from keras_syncbn._optimizer.updater import Updater
 from keras_syncbn._optimizer.wrapper import wrap_optimizer
 from keras_syncbn._statistics import delivery
+from keras_syncbn._turns.turns import keep_apart
 
 
 class WrappedModelMixin(_compat.models.TrainingHooks):
@@ -56,6 +57,7 @@ class WrappedModelMixin(_compat.models.TrainingHooks):
 
     @tf.autograph.experimental.do_not_convert
     def train_step(self, data: Nest) -> Nest:
+        keep_apart(self)
         with contextlib.ExitStack() as stack:
             if not vars(self).get("_syncbn_watched") or not tf.executing_eagerly():
                 self.__dict__["_syncbn_watched"] = True
@@ -71,18 +73,21 @@ class WrappedModelMixin(_compat.models.TrainingHooks):
 
     @tf.autograph.experimental.do_not_convert
     def test_step(self, data: Nest) -> Nest:
+        keep_apart(self)
         with _compiling(self), loss_weights.in_step(self, data):
             return super().test_step(data)
 
     @tf.autograph.experimental.do_not_convert
     def predict_step(self, data: Nest) -> Nest:
+        keep_apart(self)
         with _compiling(self):
             return _compat.tf_internals.with_autograph(super().predict_step)(data)
 
     def compute_loss(self, *args: Any, **kwargs: Any) -> tf.Tensor:
+        targets = args[1] if len(args) > 1 else kwargs.get("y")
         outputs = args[2] if len(args) > 2 else kwargs.get("y_pred")
         return LossHooks.total_loss(
-            functools.partial(super().compute_loss, *args, **kwargs), outputs
+            functools.partial(super().compute_loss, *args, **kwargs), targets, outputs
         )
 
     def set_weights(self, weights: Sequence[np.ndarray]) -> None:

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.distribute import distribute_lib
+from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function import attributes
 from tensorflow.python.framework import ops
 from tensorflow.python.ops.parallel_for import control_flow_ops
@@ -48,6 +49,9 @@ def stock_objects():
         component = tf.Variable(0.0).values[0]
     yield component, "_distribute_strategy _handle"
     yield h.strategy(2).extended, "_use_merge_call"
+    yield tf.distribute.get_replica_context(), "_merge_call"
+    yield context.context(), "_thread_local_data"
+    yield tf.ones(1), "_id"
     yield distribute_lib, "_get_default_replica_context"
     traced = tf.function(tf.custom_gradient(lambda x: (x, lambda dy: dy))).get_concrete_function(
         tf.ones(1)
@@ -64,7 +68,7 @@ def stock_objects():
     yield keras.activations.sigmoid(tf.ones(1)), "_keras_logits"
     if h.KERAS_3:
         yield layer, "_build_shapes_dict _delete_tracking _flatten_layers _reduction_axes"
-        yield layer, "_losses _track_variable _untrack_variable _tracker"
+        yield layer, "_get_call_context _losses _track_variable _untrack_variable _tracker"
         yield layer.gamma, "_initialize _path _value"
         yield optimizer, "_accumulated_gradients _all_reduce_sum_gradients _distribution_strategy"
         yield optimizer, "_iterations _learning_rate _model_variables_moving_average"
@@ -86,7 +90,7 @@ def stock_objects():
             keras.mixed_precision.LossScaleOptimizer(inner)
             yield inner, "_is_wrapped_by_loss_scale_optimizer"
         yield layer, "_data_format _flatten_layers _get_training_value _param_shape"
-        yield layer, "_trainable_weights _non_trainable_weights _eager_losses"
+        yield layer, "_trainable_weights _non_trainable_weights _eager_losses _set_training_mode"
         yield optimizer, "_built _variables"
         yield legacy, "_aggregate_gradients _compute_gradients _create_all_weights"
         yield legacy, "_track_trackable _weights"
@@ -165,6 +169,7 @@ def test_imports_point_down():
         "_layer",
         "_kernels",
         "_statistics",
+        "_turns",
         "_compat",
     ]
     for path, tree in MODULES.items():

@@ -122,6 +122,16 @@ def stock_optimizer_is_asking(layer: Layer) -> bool:
     return False
 
 
+def before_each_call(hook: Callable[[Layer], None]) -> contextlib.AbstractContextManager[None]:
+    """Within this, `hook` is given each layer that is called, before its `call` runs."""
+    return hooks.before_method("_set_training_mode", hook)
+
+
+def shared_losses(layer: Layer) -> list[tf.Tensor]:
+    """Returns an empty list, as Keras 2 collects each replica's added losses apart."""
+    return []
+
+
 def sublayers(layer: Layer, recursive: bool = True) -> list[Any]:
     return list(layer._flatten_layers(include_self=False, recursive=recursive))
 

@@ -1,6 +1,5 @@
 """Models in Keras 2."""
 
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -44,7 +43,7 @@ class _HookedLosses(_LossesContainer):
     @tf.autograph.experimental.do_not_convert
     def __call__(self, y_true: Nest, y_pred: Nest, *args: object, **kwargs: object) -> tf.Tensor:
         compute = functools.partial(super().__call__, y_true, y_pred, *args, **kwargs)
-        return self.syncbn_hooks.total_loss(compute, y_pred)
+        return self.syncbn_hooks.total_loss(compute, y_true, y_pred)
 
 
 def hook_losses(model: Model, hooks: LossHooks) -> None:
@@ -97,11 +96,6 @@ def wants_jit(model: Model) -> bool:
 def added_losses(layer: Layer) -> list[tf.Tensor]:
     """Returns the list in which the layer collects what `add_loss` is given in a call."""
     return layer._eager_losses
-
-
-def keeping_added_losses(model: Model) -> contextlib.AbstractContextManager[None]:
-    """Does nothing, as Keras 2 collects each replica's `add_loss` apart."""
-    return contextlib.nullcontext()
 
 
 def log_first_replica(model: Model) -> None:

@@ -1,6 +1,7 @@
 """Layers and their variables in Keras 3."""
 
 import concurrent.futures
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable
@@ -170,6 +171,16 @@ def check_repeatable() -> None:
 def stock_optimizer_is_asking(layer: Layer) -> bool:
     """Whether to refuse in the backward pass. Keras 3 need not, as `_Statistic` does in time."""
     return False
+
+
+def before_each_call(hook: Callable[[Layer], None]) -> contextlib.AbstractContextManager[None]:
+    """Within this, `hook` is given each layer that is called, before it clears its losses."""
+    return hooks.before_method("_get_call_context", hook)
+
+
+def shared_losses(layer: Layer) -> list[tf.Tensor]:
+    """Returns the list in which all replicas collect what the layer's `add_loss` is given."""
+    return layer._losses
 
 
 def sublayers(layer: Layer, recursive: bool = True) -> list[Any]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -192,15 +192,6 @@ def wants_jit(model: Model) -> bool:
 def added_losses(layer: Layer) -> list[tf.Tensor]:
     """Returns the list in which the layer collects what `add_loss` is given in a call."""
     return layer._losses
-
-
-@contextlib.contextmanager
-def keeping_added_losses(model: Model) -> Iterator[None]:
-    """Keeps what `add_loss` has collected while other replicas run, as all share those lists."""
-    kept = [(layer, list(layer._losses)) for layer in (model, *layers.sublayers(model))]
-    yield
-    for layer, losses in kept:
-        layer._losses[:] = losses
 
 
 def log_first_replica(model: Model) -> None:
