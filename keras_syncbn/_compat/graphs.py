@@ -30,6 +30,21 @@ def is_stateful(operation: tf.Operation) -> bool:
     return operation._is_stateful
 
 
+def types_inside(operation: tf.Operation) -> set[str]:
+    """Returns the types of all ops in the functions that an op calls, to any depth."""
+    types: set[str] = set()
+    seen, waiting = {""}, [operation.node_def]
+    while waiting:
+        for value in waiting.pop().attr.values():
+            for name in {function.name for function in (value.func, *value.list.func)} - seen:
+                seen.add(name)
+                if function := operation.graph._get_function(name):
+                    nodes = function.cached_definition.node_def
+                    types.update(node.op for node in nodes)
+                    waiting += nodes
+    return types
+
+
 def replace_input(operation: tf.Operation, index: int, tensor: tf.Tensor) -> None:
     operation._update_input(index, tensor)
 

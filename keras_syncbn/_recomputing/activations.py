@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterator
 import tensorflow as tf
 
 from keras_syncbn._compat import graphs
+from keras_syncbn._recomputing import selections
 
 # The output of these ops shares the memory of their input. `IdentityN` does so for each of them.
 _VIEWS = {
@@ -87,6 +88,11 @@ class ForwardPass:
         for output in filter(_is_numeric, operation.outputs):
             self._values[output.name] = self._estimate(output)
         if operation.type in _VIEWS:
+            return
+        if selections.selects_inside(operation):
+            # Its gradient compares out of our reach, so all that it reads stays as it was.
+            for tensor in inputs:
+                self.activations.pop(storage(tensor).ref(), None)
             return
         for activation in filter(None, map(self.activation_of, inputs)):
             activation.last_read = place

@@ -1,7 +1,7 @@
 """Makes the backward pass of a traced step read fresh copies of the activations that are dropped.
 
-Only ops without state are copied, on the inputs that they had, so every value comes out the same.
-No layer is called again.
+Only ops without state are copied, on the inputs that they had, so every value comes out the same
+up to rounding. No layer is called again.
 """
 
 import bisect
@@ -11,7 +11,7 @@ import itertools
 import tensorflow as tf
 
 from keras_syncbn._compat import graphs, tf_internals
-from keras_syncbn._recomputing import cuts
+from keras_syncbn._recomputing import cuts, selections
 from keras_syncbn._recomputing.activations import ForwardPass, storage, value_inputs, viewed
 
 
@@ -36,6 +36,7 @@ class _Visit:
     """The backward pass comes to a segment at `start`, and reads these inputs of these ops."""
 
     start: int
+    segment: int
     reads: list[tuple[tf.Operation, int, tf.Tensor]] = dataclasses.field(default_factory=list)
 
 
@@ -49,6 +50,8 @@ class Rewriter:
         self._gate: list[tf.Operation] = []
         self._cuts = cuts.choose(self._forward)
         self._places = {operation: place for place, operation in enumerate(later)}
+        reads = [(op, tensor) for op in later for _, tensor in value_inputs(op)]
+        self._comparisons = selections.comparisons(filter(selections.selects, operations), reads)
         halves = [op for op in later if op.type.endswith(("BackpropInput", "BackpropFilter"))]
         # For the gradient of a convolution's filter, this has that of its input.
         self._siblings = {
@@ -62,7 +65,9 @@ class Rewriter:
     def rewrite(self) -> bool:
         """Returns whether anything is recomputed."""
         visits = self._visits()
-        waits = [self._made_between(a.start, b.start) for a, b in zip([_Visit(0), *visits], visits)]
+        waits = [
+            self._made_between(a.start, b.start) for a, b in zip([_Visit(0, 0), *visits], visits)
+        ]
         last_read = max((self._places[op] for v in visits for op, _, _ in v.reads), default=0)
         for visit, tensors in zip(visits, waits):
             self._recompute(visit, tensors, last_read)
@@ -79,17 +84,43 @@ class Rewriter:
         dropped = segment < len(self._cuts) and activation.last_read < self._cuts[segment]
         return segment if dropped else None
 
+    def _is_repeated(self, tensor: tf.Tensor, segment: int) -> bool:
+        """Whether the copies of a segment read a copy of this tensor.
+
+        A selection from a copy is made again even if it is kept, as it may be compared with it.
+        """
+        if self._segment_if_dropped(tensor) is not None:
+            return True
+        source = storage(tensor).op
+        if not selections.selects(source) or self._segment_of(source) != segment:
+            return False
+        repeatable = tensor.dtype.is_floating and not graphs.is_stateful(source)
+        return repeatable and any(self._is_repeated(given, segment) for given in source.inputs)
+
+    def _segment_of(self, operation: tf.Operation) -> int:
+        return bisect.bisect(self._cuts, self._forward.places.get(operation, -1))
+
+    def _segment_to_read(self, reader: tf.Operation, tensor: tf.Tensor) -> int | None:
+        """Returns the segment whose copy an op of the backward pass reads, or else None."""
+        if tensor.op in self._places:
+            return None
+        if selection := self._comparisons.get(reader):
+            segment = self._segment_of(selection)
+            if self._is_repeated(tensor, segment):
+                return self._segment_if_dropped(tensor) or segment
+        return self._segment_if_dropped(tensor)
+
     def _visits(self) -> list[_Visit]:
         """Branches make the backward pass waver between two segments. A second tape starts anew."""
         visits: list[_Visit] = []
         recent: dict[int, _Visit] = {}
         for operation in self._later:
             for index, tensor in value_inputs(operation):
-                segment = None if tensor.op in self._places else self._segment_if_dropped(tensor)
-                if segment is None:
+                if (segment := self._segment_to_read(operation, tensor)) is None:
                     continue
                 if segment not in recent:
-                    visits.append(_Visit(self._places[self._siblings.get(operation, operation)]))
+                    start = self._places[self._siblings.get(operation, operation)]
+                    visits.append(_Visit(start, segment))
                 recent[segment] = recent.pop(segment, visits[-1])
                 recent[segment].reads.append((operation, index, tensor))
                 recent = dict(list(recent.items())[-3:])
@@ -112,11 +143,11 @@ class Rewriter:
 
     def _recompute(self, visit: _Visit, waited_for: list[tf.Tensor], last_read: int) -> None:
         wanted = {tensor.name: tensor for _, _, tensor in visit.reads}
-        dropped, kept = self._sources(list(wanted.values()))
+        dropped, kept = self._sources(list(wanted.values()), visit.segment)
         copies, gate = self._held_back(kept, waited_for, visit.start)
         for tensor in dropped:
             if tensor.name not in copies:
-                copies |= self._copy(tensor, copies, gate)
+                copies |= self._copy(tensor, copies, gate, visit.segment)
         if gate:
             # The backward pass waits in turn, or its tensors would pile up beside the copies.
             done = [
@@ -134,7 +165,11 @@ class Rewriter:
             graphs.replace_input(operation, index, linked[tensor.name])
 
     def _copy(
-        self, tensor: tf.Tensor, copies: dict[str, tf.Tensor], gate: list[tf.Operation]
+        self,
+        tensor: tf.Tensor,
+        copies: dict[str, tf.Tensor],
+        gate: list[tf.Operation],
+        segment: int,
     ) -> dict[str, tf.Tensor]:
         """Repeats the op behind a tensor, and returns the copies of its dropped outputs."""
         operation = tensor.op
@@ -144,14 +179,16 @@ class Rewriter:
         is_first = not any(given.name in copies for given in operation.inputs)
         with tf.control_dependencies(gate if is_first else []):
             outputs = zip(operation.outputs, graphs.copy_operation(operation, inputs).outputs)
-        return {old.name: new for old, new in outputs if self._segment_if_dropped(old) is not None}
+        return {old.name: new for old, new in outputs if self._is_repeated(old, segment)}
 
-    def _sources(self, wanted: list[tf.Tensor]) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
+    def _sources(
+        self, wanted: list[tf.Tensor], segment: int
+    ) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
         """Returns the dropped tensors that these come from, in their order, and the kept ones."""
         dropped, kept, waiting = {}, {}, list(wanted)
         while waiting:
             tensor = waiting.pop()
-            if self._segment_if_dropped(tensor) is None:
+            if not self._is_repeated(tensor, segment):
                 kept[tensor.name] = tensor
             elif tensor.name not in dropped:
                 dropped[tensor.name] = tensor

@@ -58,7 +58,7 @@ def stock_objects():
     )
     (custom,) = (op for op in traced.graph.get_operations() if op.type == "IdentityN")
     yield custom, "_add_control_inputs _is_stateful _update_input"
-    yield traced.graph, "_create_op_internal"
+    yield traced.graph, "_create_op_internal _get_function"
     yield types.SimpleNamespace(**custom.node_def.attr), "_gradient_op_type"
     yield types.SimpleNamespace(**{attributes.NO_INLINE: True}), "_noinline"
     yield ops.gradient_registry, "_registry"
