@@ -3,8 +3,8 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
@@ -108,14 +108,29 @@ def guard_merges(replica: tf.distribute.ReplicaContext, guard: Callable[..., Any
 
 def watch_ops_of_thread(watch: Callable[[list[tf.Tensor]], None]) -> None:
     """Shows `watch` the inputs of each op that the calling thread runs or traces from now on."""
-
-    def callback(_type: str, inputs: Any, _attrs: Any, outputs: Any, *_: Any, **__: Any) -> Any:
-        watch(tensors_among(list(inputs)))
-        return outputs
-
     # The list is replaced, because a replica's thread shares it with the thread that started it.
     state = context.context()._thread_local_data
-    state.op_callbacks = [*state.op_callbacks, callback]
+    state.op_callbacks = [*state.op_callbacks, _Watcher(watch)]
+
+
+class _Watcher(NamedTuple):
+    watch: Callable[[list[tf.Tensor]], None]
+
+    def __call__(self, kind: str, inputs: Any, attrs: Any, outputs: Any, *_: Any, **__: Any) -> Any:
+        self.watch(tensors_among(list(inputs)))
+        return outputs
+
+
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    """Within this, `watch_ops_of_thread` shows nothing."""
+    state = context.context()._thread_local_data
+    before = state.op_callbacks
+    state.op_callbacks = [each for each in before if not isinstance(each, _Watcher)]
+    try:
+        yield
+    finally:
+        state.op_callbacks = before
 
 
 def tensors_among(structure: Any) -> list[tf.Tensor]:

@@ -40,7 +40,8 @@ def _rewrite(model: Model, start: tf.Operation, request: _step.Recomputation) ->
     own = [op for op in everything[everything.index(start) :] if op.device == start.device]
     end = next((place for place, op in enumerate(own) if _GRADIENT.search(op.name)), len(own))
     done.update(operation.name for operation in own[:end])
-    with tf.device(start.device), tf_internals.without_tapes():
+    # The first replica that finishes does this for all, and so reads the others' tensors.
+    with tf.device(start.device), tf_internals.without_tapes(), tf_internals.unwatched():
         rewritten = Rewriter(own[:end], own[end:], tf_internals.in_xla()).rewrite()
     if request.due and not rewritten:
         _warn(model, has_gradient=end < len(own))

@@ -47,7 +47,7 @@ Attributes = dict[tuple[int, str], Kept]
 
 def runs_users_code(layer: Layer) -> bool:
     """Whether this is a model, or a layer whose class comes neither from Keras nor from here."""
-    package = type(layer).__module__.partition(".")[0]
+    package = getattr(layer, "_syncbn_base", type(layer)).__module__.partition(".")[0]
     return isinstance(layer, keras.Model) or package not in (keras.__name__, "keras_syncbn")
 
 
