@@ -6,7 +6,7 @@ reach the rest of the package only through the protocols in `hooks`.
 
 from typing import TYPE_CHECKING
 
-from keras_syncbn._compat import call_stack, graphs, tensors, tf_internals
+from keras_syncbn._compat import call_stack, files, graphs, snapshots, tensors, tf_internals
 from keras_syncbn._compat.hooks import BaseStep, Mixin, Pairs
 from keras_syncbn._compat.selection import (
     KERAS_3,
@@ -18,15 +18,18 @@ from keras_syncbn._compat.selection import (
     Optimizer,
     Variable,
     class_reference,
+    instance_of,
     keras,
 )
 from keras_syncbn._compat.variables import (
+    Checkpointed,
     before_assign,
     components,
     owner_of,
     scope_of,
     share_storage,
     strategy_of,
+    weights_among,
     with_components,
 )
 

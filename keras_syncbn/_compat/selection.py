@@ -40,6 +40,21 @@ def class_reference(cls: type) -> Config:
     return {key: reference[key] for key in ("module", "class_name", "registered_name")}
 
 
+def instance_of(reference: Config, config: Config) -> Any:
+    """Makes an object of the class that `class_reference` has named."""
+    name, module, known = reference["class_name"], reference["module"] or "", {}
+    if not KERAS_3:
+        # While it reads a SavedModel or an `.h5` file, Keras 2 looks for nothing but the name.
+        found = keras.utils.get_registered_object(reference["registered_name"])
+        package, dot, inside = module.partition(".")
+        if found is None and package in ("keras", "tf_keras"):
+            found = getattr(importlib.import_module(keras.__name__ + dot + inside), name, None)
+        known = {name: found} if isinstance(found, type) else {}
+    return keras.utils.deserialize_keras_object(
+        {**reference, "config": config}, custom_objects=known
+    )
+
+
 def unsupported(cause: str) -> RuntimeError:
     return RuntimeError(
         f"keras_syncbn cannot work safely with this version of Keras, because {cause}. Install a "

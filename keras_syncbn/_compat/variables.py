@@ -65,3 +65,22 @@ def _assign(
 ) -> object:
     hook()
     return assign(*args, **kwargs)
+
+
+class Checkpointed(tf.__internal__.tracking.Trackable):
+    """Lets a checkpoint restore any of some variables, but hold and expect only those `listed`."""
+
+    def __init__(self, listed: Callable[[], dict[str, tf.Variable]]) -> None:
+        self._syncbn_listed = listed
+
+    def track(self, name: str, variable: tf.Variable) -> None:
+        self._track_trackable(variable, name, overwrite=True)
+
+    def attach_to(self, owner: Any) -> None:
+        owner._track_trackable(self, "keras_syncbn", overwrite=True)
+
+    def _trackable_children(self, *args: Any, **kwargs: Any) -> dict[str, tf.Variable]:
+        return self._syncbn_listed()
+
+    def _lookup_dependency(self, name: str, *_: Any) -> Any:
+        return super()._lookup_dependency(name)

@@ -49,7 +49,7 @@ def prepare(model: AnyModel, **options: Any) -> AnyModel:
     _uncompile_parts(model, layers)
     serialization.wrap(model)
     for updater in updaters_of(model):
-        updater.follow_conversion(model.trainable_weights)
+        updater.follow_conversion(model)
     return model
 
 

@@ -50,8 +50,9 @@ class BatchNormReplica(_compat.layers.FitListener, keras.layers.BatchNormalizati
             `gradient_accumulation_steps` micro-batches.
         fuse: In a traced training step, run the following activation inside this layer's kernels.
             Set it through `convert`, which also readies the model's activation layers.
-        momentum_warmup: The update after t finished ones uses min(momentum, t / (t + 9)), so that
-            the statistics do not lag early in a run.
+        momentum_warmup: If the statistics still have their initial values when an optimizer first
+            updates them, the update after t finished ones uses min(momentum, t / (t + 9)), so that
+            they do not lag early in a run. Trained or loaded ones move at the plain momentum.
 
     Example:
         >>> from keras_syncbn import wrap_optimizer
@@ -241,8 +242,8 @@ class BatchNormReplica(_compat.layers.FitListener, keras.layers.BatchNormalizati
         if found != len(expected):
             raise ValueError(
                 f"Layer '{self.name}' has {len(expected)} weights to load, but the file holds "
-                f"{found} for it. Build the model first. To load a stock model's file, call "
-                "`load_weights` on a model that `convert` or `wrap_model` has returned."
+                f"{found} for it. Build the model first, with the layers and the `renorm` of the "
+                "one that was saved."
             )
         for index, weight in enumerate(expected):
             weight.assign(np.asarray(store[str(index)]))

@@ -1,8 +1,9 @@
 """What an optimizer holds between the micro-batches of one update."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from keras_syncbn import _collectives, _compat
@@ -170,26 +171,41 @@ class Accumulator:
 
     def reset(self, places: Iterable[int]) -> None:
         if self.layers.layers:
-            self.origin.assign(self.layers.moving_means(), read_value=False)
+            self.origin.assign(self.layers.joined("moving_mean"), read_value=False)
         gradients = (self.gradients[place] for place in places)
         for variable in (self.pending, self.tally.entries, self.sums, *gradients):
             variable.assign(tf.zeros(variable.shape, variable.dtype), read_value=False)
 
-    def take(self) -> tuple[int, _compat.Pairs]:
-        """Empties it, and returns what `resume` takes. The moments that it held are dropped."""
-        with _compat.scope_of(self.strategy):
-            pending, divisor = int(self.pending.numpy()), float(self.tally.divisor())
-            scale = pending / divisor if divisor else 0.0
-            totals = [
-                total.read_value() * (1 if kept else scale)
-                for total, kept in zip(self.gradients, self._overwritten)
-            ]
-            self.pending.assign(0)
-        return pending, list(zip(totals, self.weights))
+    def continue_from(self, old: "Accumulator") -> None:
+        """Takes over what another one holds, for the weights and layers that both have."""
+        pairs = [(self.pending, old.pending)]
+        places = old.places(self.weights)
+        pairs += [(mine, old.gradients[place]) for mine, place in zip(self.gradients, places)]
+        for mine, theirs in pairs:
+            _copy(mine, theirs, lambda value: value)
+        _copy(self.tally.entries, old.tally.entries, lambda value: value[places])
+        sources = self.layers.places_in(old.layers)
+
+        def by_channel(value: np.ndarray) -> np.ndarray:
+            # A layer that is new here takes the zeros at the end.
+            return np.pad(value, [(0, 0)] * (value.ndim - 1) + [(0, 1)])[..., sources]
+
+        _copy(self.origin, old.origin, by_channel)
+        _copy(self.sums, old.sums, by_channel)
 
     def resume(self, pending: int, held: _compat.Pairs) -> None:
-        """Takes over the gradients that Keras's own accumulation held."""
-        for (total, _), place in zip(held, self.places(v for _, v in held)):
-            self.gradients[place].assign(tf.cast(total, self.gradients[place].dtype))
-        self.tally.entries.assign(tf.ones_like(self.tally.entries))
-        self.pending.assign(pending)
+        """Holds just the gradients that Keras's own accumulation held."""
+        with tf.init_scope(), _compat.scope_of(self.strategy):
+            for (total, _), place in zip(held, self.places(v for _, v in held)):
+                self.gradients[place].assign(tf.cast(total, self.gradients[place].dtype))
+            self.sums.assign(tf.zeros(self.sums.shape, self.sums.dtype))
+            self.tally.entries.assign(tf.fill(self.tally.entries.shape, float(pending > 0)))
+            self.pending.assign(pending)
+
+
+def _copy(
+    target: tf.Variable, source: tf.Variable, arrange: Callable[[np.ndarray], np.ndarray]
+) -> None:
+    """Gives each replica's copy of a variable the values of its copy of another."""
+    for mine, theirs in zip(_compat.components(target), _compat.components(source)):
+        mine.assign(arrange(theirs.numpy()))

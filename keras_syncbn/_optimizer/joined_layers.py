@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +19,9 @@ from keras_syncbn._statistics.ownership import Owner
 from keras_syncbn._statistics.rules import Rule, Settings, as_momenta, rule_of, warmed_up
 from keras_syncbn._tracing import run_shared
 
+# This returns for each of some layers the number of updates since its warm-up began.
+UpdatesOf = Callable[[Sequence[Owner]], tf.Tensor]
+
 
 class JoinedLayers:
     """Some layers, with their channels side by side."""
@@ -27,8 +30,9 @@ class JoinedLayers:
         self.layers = layers
         self.channels = Channels(tuple(layer.moving_mean.shape[0] for layer in layers))
 
-    def moving_means(self) -> tf.Tensor:
-        return self.channels.join(self._variables("moving_mean"))
+    def joined(self, name: str) -> tf.Tensor:
+        """Returns the layers' statistics of this name, side by side in float64."""
+        return self.channels.join(self._variables(name))
 
     def read(self, received: Mapping[Owner, Received], origin: tf.Variable | None) -> Arrival:
         """Decodes the payloads into sums about `origin`, or else about the moving means."""
@@ -41,7 +45,7 @@ class JoinedLayers:
         rows = tf.concat([self.channels.join(carriers), remainders], 0)
         narrow = tuple(carrier.dtype != tf.float64 for carrier in carriers)
         decoded = run_shared(payload.decode, rows, self.channels, passes, narrow)
-        origin = self.moving_means() if origin is None else tf.convert_to_tensor(origin)
+        origin = self.joined("moving_mean") if origin is None else tf.convert_to_tensor(origin)
         return Arrival(self, received, decoded, origin, self._own_sums(decoded.moments, origin))
 
     def _own_sums(self, moments: Moments, origin: tf.Tensor) -> tf.Tensor:
@@ -51,29 +55,39 @@ class JoinedLayers:
         return sums if (shares == 1).all() else sums * shares
 
     def update(
-        self, origin: tf.Tensor, sums: tf.Tensor, momentum: float | None, updates: tf.Tensor | None
+        self, origin: tf.Tensor, sums: tf.Tensor, momentum: float | None, updates: UpdatesOf | None
     ) -> None:
         """Applies each layer's rule once to the pooled sums, on this replica's copies.
 
-        `momentum` overrides the layers' own, and `updates` counts the finished ones for a warm-up.
+        `momentum` overrides the layers' own, and `updates` is given if any of them warms up.
         """
         for rule in dict.fromkeys(map(rule_of, self.layers)):
             layers = [layer for layer in self.layers if rule_of(layer) == rule]
             group, pooled = self.select(layers, (origin, sums))
             own, renorm, *constants = zip(*map(Settings.of, layers))
             momenta = as_momenta(own if momentum is None else [momentum] * len(layers))
+            early = momenta
             if updates is not None:
                 warming = [layer.momentum_warmup for layer in layers]
-                momenta = tf.where(warming, warmed_up(momenta, updates), momenta)
+                early = tf.where(warming, warmed_up(momenta, updates(layers)), momenta)
             settings = Settings(momenta, as_momenta(renorm), *constants)
             variables = [group._variables(name) for name in rule.names]
             old = tuple(map(group.channels.join, variables))
-            new = run_shared(_apply_rule, rule, settings, group.channels, old, *pooled)
+            new = run_shared(_apply_rule, rule, settings, early, group.channels, old, *pooled)
             for each, values in zip(variables, new):
                 group.channels.assign(each, values)
 
     def _variables(self, name: str) -> list[tf.Variable]:
         return [_compat.layers.raw(getattr(layer, name)) for layer in self.layers]
+
+    def places_in(self, other: JoinedLayers) -> np.ndarray:
+        """Returns where each channel is among the other's, or -1 if its layer is not there."""
+        starts = dict(zip(other.layers, np.cumsum([0, *other.channels.sizes])))
+        found = [
+            starts[layer] + np.arange(size) if layer in starts else np.full(size, -1)
+            for layer, size in zip(self.layers, self.channels.sizes)
+        ]
+        return np.concatenate([np.zeros(0, int), *found])
 
     def select(self, layers: Sequence[Owner], joined: Nest) -> tuple[JoinedLayers, Nest]:
         """Returns some of the layers, and their channels of the tensors in `joined`."""
@@ -118,6 +132,7 @@ class Arrival(NamedTuple):
 def _apply_rule(
     rule: Rule,
     settings: Settings,
+    warming_momenta: tf.Tensor,
     channels: Channels,
     old: Sequence[tf.Tensor],
     origin: tf.Tensor,
@@ -128,6 +143,10 @@ def _apply_rule(
         *(tf.gather(s, layer) if tf.is_tensor(s) else channels.repeat(s) for s in settings)
     )
     pooled = Moments.from_sums(origin, *tf.unstack(sums))
+    # One value has no spread, and a warm-up would take that for the variance.
+    warming = tf.gather(warming_momenta, layer)
+    momentum = tf.where(pooled.count > 1, warming, per_channel.momentum)
+    per_channel = per_channel._replace(momentum=momentum)
     return tf.unstack(rule.update(tf.stack(old), pooled, per_channel, channels))
 
 

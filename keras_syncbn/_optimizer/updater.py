@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from keras_syncbn import _collectives, _compat, _step, _warnings
@@ -16,11 +17,15 @@ from keras_syncbn._optimizer.accumulator import Accumulator, MicroBatch
 from keras_syncbn._optimizer.alarm import Alarm
 from keras_syncbn._optimizer.finishing import Finish
 from keras_syncbn._optimizer.joined_layers import Arrival, JoinedLayers
+from keras_syncbn._optimizer.notes import Notes
 from keras_syncbn._optimizer.options import OptimizerOptions
+from keras_syncbn._optimizer.warm_up import WarmUp
 from keras_syncbn._statistics import delivery, ownership
 from keras_syncbn._statistics.memory import GradientUnits
 from keras_syncbn._statistics.payload import is_untouched
 from keras_syncbn._step import Aggregation, Weight
+
+_STRIDE = "schedule_stride"
 
 
 class Updater:
@@ -32,8 +37,12 @@ class Updater:
         self.variables: list[Variable] = []
         self.loss_scaling = loss_scaling.LossScaling(optimizer)
         self.alarm: Alarm | None = None
+        self.notes = Notes()
+        self.warm_up = WarmUp(self.notes)
         self._state: dict[str, Variable] = {}
         self._accumulator: Accumulator | None = None
+        # A schedule counts this many steps for each update.
+        self._stride: tf.Variable | None = None
         self._base_step: BaseStep | None = None
         self._base_views = 0
         self._warned_of_memory = False
@@ -42,7 +51,8 @@ class Updater:
 
     def __reduce__(self) -> tuple[object, ...]:
         """A copy keeps the options and the saved state, and meets its variables anew."""
-        return Updater, (self.optimizer,), {"options": self.options, "_state": self._state}
+        kept = "options", "notes", "warm_up", "_state"
+        return Updater, (self.optimizer,), {name: getattr(self, name) for name in kept}
 
     @property
     def accumulates(self) -> bool:
@@ -65,10 +75,7 @@ class Updater:
         if held and new.steps != old.steps:
             held.set_steps(new.steps)
         if not self.accumulates:
-            self._accumulator = None
-            while self._state:
-                name, variable = self._state.popitem()
-                _compat.optimizers.stop_saving(self.optimizer, f"accumulation_{name}", variable)
+            self._drop_accumulator()
         self.build(self.variables)
         if new != old:
             self._renew_traces(
@@ -94,32 +101,46 @@ class Updater:
         if self.variables and not self.alarm:
             self.alarm = Alarm(_compat.strategy_of(_compat.layers.raw(self.variables[0])))
             self.take_up(ownership.owners(self.variables))
+            self.warm_up.follow(ownership.owners(self.variables))
+            self.notes.checkpointed.attach_to(self.optimizer)
         if self.variables and self.accumulates and not self._accumulator:
             self._accumulator = Accumulator(self.optimizer, self.variables, self._state)
             self._accumulator.set_steps(self.options.steps)
+            if self._stride is None:
+                self._stride = self.notes.add(_STRIDE, np.array(1), self._accumulator.strategy)
 
-    def follow_conversion(self, trainable: Sequence[Variable]) -> None:
-        """Keeps the slots and what is held, and takes up the new statistics among `trainable`."""
+    def follow_conversion(self, model: Model) -> None:
+        """Keeps the slots and what is held, and takes up the new statistics of the model."""
         if not self.variables:
             return
-        known = {id(variable) for variable in self.variables}
+        known = {id(variable) for variable in _compat.weights_among(self.variables)}
 
         def is_ours(variable: Variable) -> bool:
             # Of a model's optimizers, a layer goes with the one that has its parameters.
-            layer = _compat.owner_of(variable)
-            parameters = (layer.gamma, layer.beta) if layer else (variable,)
-            return all(id(each) in known for each in parameters if each is not None)
+            if (layer := _compat.owner_of(variable)) is None:
+                return id(variable) in known
+            parameters = [each for each in (layer.gamma, layer.beta) if each is not None]
+            return known >= set(map(id, parameters)) if parameters else layer.trainable
 
-        ours = list(filter(is_ours, trainable))
+        ours = list(filter(is_ours, model.trainable_weights))
+        if known - set(map(id, ours)):
+            # Some have been frozen since, as a discriminator is inside its GAN.
+            ours = list(filter(is_ours, model.weights))
         if list(map(id, ours)) == list(map(id, self.variables)):
             return
-        steps, held = self.options.gradient_accumulation_steps, self._accumulator
-        taken = held.take() if held else (0, [])
-        self.configure(gradient_accumulation_steps=None)
-        self.variables = ours
+        held, self.variables = self._accumulator, ours
+        self._drop_accumulator()
+        self.build(ours)
+        if held and self._accumulator:
+            self._accumulator.continue_from(held)
         self.take_up(ownership.owners(ours))
-        self.configure(gradient_accumulation_steps=steps)
-        self.resume(*taken)
+        self.warm_up.follow(ownership.owners(ours))
+
+    def _drop_accumulator(self) -> None:
+        self._accumulator = None
+        while self._state:
+            name, variable = self._state.popitem()
+            _compat.optimizers.stop_saving(self.optimizer, f"accumulation_{name}", variable)
 
     def take_up(self, layers: Sequence[ownership.Owner]) -> None:
         """Becomes the layers' optimizer. A memory that another has written is no longer of use."""
@@ -129,9 +150,26 @@ class Updater:
                 layer.held_memory.clear()
 
     def resume(self, pending: int, held: Pairs) -> None:
-        """Takes over the gradients that Keras's own accumulation held."""
-        if pending and self._accumulator:
+        """Goes on from a stock optimizer that may have run, with the gradients that it held."""
+        if held and self._accumulator:
             self._accumulator.resume(pending, held)
+        if pending or self._has_run():
+            self.warm_up.reopen()
+            if held and self._accumulator:
+                self.notes.set(_STRIDE, self.options.steps)
+
+    def _has_run(self) -> bool:
+        with tf.init_scope():
+            return bool(self.finished_updates.numpy())
+
+    def schedule_step(self, updates: tf.Tensor) -> tf.Tensor:
+        """Returns the step for a schedule. A stock optimizer's counts each micro-batch."""
+        if self._stride is None:
+            return updates
+        stride = tf.convert_to_tensor(self._stride)
+        pending = tf.convert_to_tensor(self._accumulator.pending) if self._accumulator else 0
+        step = tf.cast(updates, tf.int64) * stride + tf.minimum(stride - 1, pending)
+        return tf.cast(step, updates.dtype)
 
     @contextlib.contextmanager
     def base_view(self) -> Iterator[None]:
@@ -193,6 +231,7 @@ class Updater:
         """Reads the pseudo-gradients. Also returns the checks that must precede any update."""
         received, held = pseudo_gradients.collect(pairs, self), self._accumulator
         self._warn(pairs, list(received))
+        self.warm_up.include(list(received))
         if held:
             arrival = held.layers.read(received, held.origin)
         else:
@@ -270,12 +309,13 @@ class Updater:
     def _update(
         self, layers: JoinedLayers, origin: tf.Tensor, gradients: Pairs, sums: tf.Tensor | None
     ) -> None:
-        finished = self.finished_updates if any(o.momentum_warmup for o in layers.layers) else None
+        finished = self.finished_updates if self.warm_up.is_asked_for else None
         if any(gradient is not None for gradient, _ in gradients):
             with base_step.running(self.optimizer, self), self.base_view():
                 (self._base_step or self.optimizer.apply_gradients)(gradients)
-        if sums is not None:
-            layers.update(tf.convert_to_tensor(origin), sums, self.options.bn_momentum, finished)
+        with self.warm_up.updating(finished) as updates:
+            if sums is not None:
+                layers.update(tf.convert_to_tensor(origin), sums, self.options.bn_momentum, updates)
 
 
 def _sum_over_replicas(batch: MicroBatch, summed: bool) -> MicroBatch:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ from keras_syncbn._optimizer.alarm import assert_on_host
 from keras_syncbn._optimizer.options import NAMES, OptimizerOptions
 from keras_syncbn._optimizer.updater import Updater
 from keras_syncbn._step import Weight
+
+_NOTES = "notes"
 
 
 def wrap_optimizer(optimizer_class: Any, *, bn_momentum: float | None = None) -> Any:
@@ -125,8 +128,11 @@ class _OptimizerMixin(_compat.Mixin):
         self._syncbn.flush()
 
     def get_config(self) -> Config:
+        # The older `.h5` files have no other place for the notes.
+        notes = {name: value.tolist() for name, value in self._syncbn.notes.values().items()}
         return {
             **super().get_config(),
+            **({_NOTES: notes} if notes else {}),
             **dataclasses.asdict(self._syncbn.options),
             **_subclassing.describe(self._syncbn_base),
         }
@@ -134,8 +140,8 @@ class _OptimizerMixin(_compat.Mixin):
     @classmethod
     def from_config(cls, config: Config, *args: Any, **kwargs: Any) -> Any:
         config = {key: value for key, value in config.items() if key != _subclassing.BASE_KEY}
-        options = _pop_options(config)
-        return _wrap_instance(super().from_config(config, *args, **kwargs), **options)
+        make = super().from_config
+        return _from_config(config, lambda rest: make(rest, *args, **kwargs))
 
 
 def _checked_weight(weight: Any) -> tf.Tensor:
@@ -165,9 +171,14 @@ class WrappedOptimizer(_subclassing.Loader):
 
     @classmethod
     def from_config(cls, config: Config) -> Any:
-        config = dict(config)
-        options = _pop_options(config)
-        return _wrap_instance(_subclassing.load_base(config), **options)
+        return _from_config(dict(config), _subclassing.load_base)
+
+
+def _from_config(config: Config, make_base: Callable[[Config], Optimizer]) -> Any:
+    options, notes = _pop_options(config), config.pop(_NOTES, {})
+    optimizer = _wrap_instance(make_base(config), **options)
+    optimizer._syncbn.notes.load(notes)
+    return optimizer
 
 
 @functools.cache

@@ -38,6 +38,11 @@ class Channels:
         least = tf.math.unsorted_segment_min(tf.cast(holds, tf.float32), layer, len(self.sizes))
         return tf.gather(least, layer) > 0
 
+    def sum_by_layer(self, rows: tf.Tensor) -> tf.Tensor:
+        """Returns for each layer the sum of all rows over its channels."""
+        layer = tf.constant(self.repeat(range(len(self.sizes))), tf.int32)
+        return tf.math.unsorted_segment_sum(tf.reduce_sum(rows, 0), layer, len(self.sizes))
+
     def first_in_layer(self, values: tf.Tensor) -> tf.Tensor:
         """Gives each channel the value of its layer's first channel."""
         return tf.gather(values, self.repeat(np.cumsum([0, *self.sizes[:-1]])).astype(np.int32))

@@ -1,6 +1,6 @@
 """Which variables are a layer's statistics, and what the optimizer knows of that layer."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
 import tensorflow as tf
@@ -38,6 +38,8 @@ class Owner(Protocol):
     gamma: Variable | None
     beta: Variable | None
     moving_mean: Variable
+    moving_mean_initializer: Callable[..., tf.Tensor]
+    moving_variance_initializer: Callable[..., tf.Tensor]
     carrier: Variable
     held_memory: HeldMemory | None
 

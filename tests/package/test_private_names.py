@@ -33,6 +33,7 @@ NOT_THEIRS = """
     _asdict _fields _replace _JIT _constraint _initializer _regularizer
     _asked_synchronized _delivery _holders
     _aggregate _build_on _earlier_sum _intercept _look_for_scaler _note_metrics_read _protect
+    _sharded_paths
     _for_iterator _model _one_step _replica_step _run _run_merging _strategy _trace _traces
 """
 
@@ -52,6 +53,10 @@ def stock_objects():
     yield tf.distribute.get_replica_context(), "_merge_call"
     yield context.context(), "_thread_local_data"
     yield tf.ones(1), "_id"
+    yield tf.__internal__.tracking.Trackable(), "_lookup_dependency _track_trackable"
+    yield tf.__internal__.tracking.Trackable(), "_trackable_children"
+    saving = _compat.selection.internal("saving.saving_lib")
+    yield saving, "_load_container_state _load_state _save_container_state _save_state"
     yield distribute_lib, "_get_default_replica_context"
     traced = tf.function(tf.custom_gradient(lambda x: (x, lambda dy: dy))).get_concrete_function(
         tf.ones(1)
@@ -73,7 +78,7 @@ def stock_objects():
         yield optimizer, "_accumulated_gradients _all_reduce_sum_gradients _distribution_strategy"
         yield optimizer, "_iterations _learning_rate _model_variables_moving_average"
         yield optimizer, "_track_variable _untrack_variable _trainable_variables"
-        yield optimizer, "_trainable_variables_indices _variables"
+        yield optimizer, "_get_current_learning_rate _trainable_variables_indices _variables"
         yield model, "_compile_config _compile_loss _compile_metrics _distribute_strategy"
         yield model, "_loss_tracker _make_function"
         yield model, "_maybe_symbolic_build"
@@ -95,7 +100,7 @@ def stock_objects():
         yield legacy, "_aggregate_gradients _compute_gradients _create_all_weights"
         yield legacy, "_track_trackable _weights"
         yield tf.Module(), "_delete_tracking"
-        yield model, "_compile_config _is_compiled _reset_compile_cache _steps_per_execution"
+        yield model, "_compile_config _is_compiled _steps_per_execution"
         yield model, "_jit_compile _metrics"
         yield model.compiled_loss, "_losses _get_loss_object _output_names"
         yield model.compiled_loss, "_user_losses _user_loss_weights"

@@ -116,7 +116,9 @@ def resolve_optimizer(optimizer: Optimizer) -> Any:
 
 
 def forget_traces(model: Model) -> None:
-    model._reset_compile_cache()
+    # `_reset_compile_cache` would also forget which layers were trainable at `compile`.
+    model.train_function = model.test_function = model.predict_function = None
+    model.train_tf_function = None
 
 
 def uncompile(model: Model) -> None:

@@ -70,6 +70,27 @@ class _Hooks(Mixin):
         if scaler := call_stack.calling_instance(LossScaler):
             self._syncbn.loss_scaling.meet_scaler(scaler, isinstance(scaler, _ScalerHooks))
 
+    def _get_current_learning_rate(self) -> Any:
+        if isinstance(self._learning_rate, keras.optimizers.schedules.LearningRateSchedule):
+            return self._learning_rate(self._syncbn.schedule_step(self._iterations.value))
+        return super()._get_current_learning_rate()
+
+    def load_own_variables(self, store: Any) -> None:
+        """Also takes the state of a stock optimizer that accumulates, in its other layout."""
+        if not _is_stock_accumulation(self, len(store.keys())):
+            return super().load_own_variables(store)
+        with self._syncbn.base_view():
+            config = self._syncbn_base.get_config(self)
+        config["gradient_accumulation_steps"] = self.gradient_accumulation_steps
+        with scope_of(self._distribution_strategy):
+            stock = self._syncbn_base.from_config(config)
+            stock.build(weights_among(self._syncbn.variables))
+            stock.load_own_variables(store)
+            _, pending, held = take_over(stock)
+            for mine, theirs in zip(self.variables, stock.variables):
+                mine.assign(theirs.value)
+        return self._syncbn.resume(pending, held)
+
     def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
         with self._syncbn.base_view():
             super().finalize_variable_values(weights_among(var_list))
@@ -91,6 +112,16 @@ class _ScalerHooks(Mixin):
         variables = self._syncbn.variables if trainable_variables is None else trainable_variables
         self._syncbn.loss_scaling.note_passed(list(zip(grads, variables)))
         super().apply(grads, trainable_variables)
+
+    def load_own_variables(self, store: Any) -> None:
+        """The scaler's entry repeats that of its inner optimizer, which loads its own."""
+        if not _is_stock_accumulation(
+            self.inner_optimizer, len(store.keys()) - len(self._variables)
+        ):
+            return super().load_own_variables(store)
+        for place, variable in enumerate(self._variables):
+            variable.assign(store[str(place)])
+        return None
 
     def check_finite(self, grads: Sequence[Any]) -> tf.Tensor:
         return self._syncbn.loss_scaling.all_finite(super().check_finite(grads))
@@ -119,6 +150,15 @@ class _PaddedAverages(_Hooks):
     @_model_variables_moving_average.setter
     def _model_variables_moving_average(self, averages: list[Any]) -> None:
         self.__dict__[_AVERAGES] = averages
+
+
+def _is_stock_accumulation(optimizer: Optimizer, saved: int) -> bool:
+    """Whether a stock twin of this wrapped optimizer accumulates, and has this many variables."""
+    updater = optimizer._syncbn
+    if not (optimizer.built and updater.accumulates):
+        return False
+    base = [v for v in optimizer.variables if not v.name.startswith("accumulation_")]
+    return saved == len(base) + len(weights_among(updater.variables))
 
 
 def _build_once(optimizer: Optimizer, variables: list[Variable]) -> None:

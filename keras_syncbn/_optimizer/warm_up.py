@@ -1,0 +1,134 @@
+"""Decides for each layer whether its statistics warm up, and counts their updates."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from keras_syncbn import _compat
+from keras_syncbn._optimizer.joined_layers import JoinedLayers, UpdatesOf
+from keras_syncbn._optimizer.notes import Notes
+from keras_syncbn._statistics.channels import Channels
+from keras_syncbn._statistics.ownership import Owner
+from keras_syncbn._tracing import run_shared
+
+_NAME = "warm_up"
+# No checksum is a fraction, so a layer with one of these pairs is decided at its next update.
+# Nothing is known of a layer if the optimizer is new, or comes from a file of format 3.
+_UNKNOWN, _UNDECIDED = (-1.0, 0.5), (0.0, 0.5)
+# After this many updates, t / (t + 9) is 1. Trained statistics count as that old.
+_OLD = 2.0**60
+
+
+class WarmUp:
+    """Notes two numbers for each layer: its updates so far, and a checksum of its statistics.
+
+    The checksum is of the values that the optimizer has left. So it tells when someone else has
+    loaded or set them, in whatever way, and then the layer is decided anew.
+    """
+
+    def __init__(self, notes: Notes) -> None:
+        self._notes, self._layers = notes, JoinedLayers([])
+        self._variable: tf.Variable | None = None
+        self._initial = np.zeros((2, 0))  # the layers' initial means and variances, side by side
+        self._at_first_sight = _UNKNOWN
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return WarmUp, (self._notes,)
+
+    def follow(self, layers: Sequence[Owner]) -> None:
+        """Takes these layers in this order, and keeps what is noted for them."""
+        if list(layers) == self._layers.layers:
+            return
+        if not layers:
+            self._notes.remove(_NAME)
+            self._layers, self._variable = JoinedLayers([]), None
+            return
+        known = self._layers.layers
+        noted = dict(zip(known, self._notes.get(_NAME))) if known else {}
+        strategy = _compat.strategy_of(_compat.layers.raw(layers[0].moving_mean))
+        self._layers = JoinedLayers(list(layers))
+        self._initial = np.concatenate(list(map(_initial_values, layers)), -1)
+        default = [_UNKNOWN if layer.momentum_warmup else _UNDECIDED for layer in layers]
+        self._variable = self._notes.add(_NAME, np.array(default), strategy)
+        if self._at_first_sight == _UNDECIDED:
+            self._notes.set(_NAME, [noted.get(layer, _UNDECIDED) for layer in layers])
+        self._at_first_sight = _UNDECIDED
+
+    def include(self, layers: Sequence[Owner]) -> None:
+        """Adds any of these layers that the optimizer was not built on."""
+        self.follow(list(dict.fromkeys([*self._layers.layers, *layers])))
+
+    def reopen(self) -> None:
+        """Has each layer decided at its next update, however many the optimizer has made."""
+        self._at_first_sight = _UNDECIDED
+        if self._variable is not None:
+            self._notes.set(_NAME, [_UNDECIDED] * len(self._layers.layers))
+
+    @contextlib.contextmanager
+    def updating(self, iterations: tf.Tensor | None) -> Iterator[UpdatesOf | None]:
+        """Surrounds an update of the statistics, and tells it how many each layer has had.
+
+        `iterations` counts the optimizer's earlier updates. It is None unless `is_asked_for`.
+        """
+        if self._variable is None or iterations is None:
+            yield None
+            return
+        channels, initial = self._layers.channels, tf.constant(self._initial)
+        noted = tf.convert_to_tensor(self._variable)
+        counts = run_shared(_counts, channels, noted, self._statistics(), initial, iterations)
+        places = {layer: place for place, layer in enumerate(self._layers.layers)}
+        yield lambda layers: tf.gather(counts, [places[layer] for layer in layers])
+        noted = run_shared(_noted, channels, counts, self._statistics(), initial)
+        self._variable.assign(noted, read_value=False)
+
+    @property
+    def is_asked_for(self) -> bool:
+        return any(layer.momentum_warmup for layer in self._layers.layers)
+
+    def _statistics(self) -> tf.Tensor:
+        return tf.stack(
+            [self._layers.joined("moving_mean"), self._layers.joined("moving_variance")]
+        )
+
+
+def _initial_values(layer: Owner) -> np.ndarray:
+    shape, dtype = tuple(layer.moving_mean.shape), tf.as_dtype(layer.moving_mean.dtype).name
+    initializers = layer.moving_mean_initializer, layer.moving_variance_initializer
+    with tf.init_scope():
+        return np.array([initializer(shape, dtype=dtype) for initializer in initializers], float)
+
+
+def _counts(
+    channels: Channels,
+    noted: tf.Tensor,
+    statistics: tf.Tensor,
+    initial: tf.Tensor,
+    iterations: tf.Tensor,
+) -> tf.Tensor:
+    counts, checksums = tf.unstack(noted, axis=1)
+    finished = tf.cast(iterations, tf.float64)
+    # In format 3, every layer warmed up from the optimizer's first update.
+    is_older = counts < 0
+    goes_on = (finished > 0) & (is_older | tf.equal(checksums, _checksums(channels, statistics)))
+    counts = tf.where(goes_on, tf.where(is_older, finished, counts), _OLD)
+    return counts * _has_moved(channels, statistics, initial)
+
+
+def _noted(
+    channels: Channels, counts: tf.Tensor, statistics: tf.Tensor, initial: tf.Tensor
+) -> tf.Tensor:
+    counts += _has_moved(channels, statistics, initial)
+    return tf.stack([counts, _checksums(channels, statistics)], 1)
+
+
+def _has_moved(channels: Channels, statistics: tf.Tensor, initial: tf.Tensor) -> tf.Tensor:
+    """Returns 0 for each layer whose statistics have their initial values, and else 1."""
+    return tf.sign(channels.sum_by_layer(tf.cast(tf.not_equal(statistics, initial), tf.float64)))
+
+
+def _checksums(channels: Channels, statistics: tf.Tensor) -> tf.Tensor:
+    """Adds up the values' bits as whole numbers, which is exact in any order on any device."""
+    bits = tf.bitcast(tf.cast(statistics, tf.float32), tf.int32)
+    return channels.sum_by_layer(tf.cast(bits, tf.float64))
