@@ -57,11 +57,18 @@ def _picklable_metaclass(metaclass: type) -> type:
 
 
 def describe(base: type) -> Config:
-    """Returns the config entry that names the base class."""
-    return {BASE_KEY: _compat.class_reference(base)}
+    """Returns the config entry that names the base class.
+
+    The readers of SavedModel and `.h5` files would make an object of a dict with a "class_name".
+    """
+    reference = _compat.class_reference(base)
+    reference["name"] = reference.pop("class_name")
+    return {BASE_KEY: reference}
 
 
 def load_base(config: Config) -> Any:
     """Makes an instance of the class that `describe` put in this config."""
-    reference = config.pop(BASE_KEY)
-    return keras.utils.deserialize_keras_object({**reference, "config": config})
+    reference = dict(config.pop(BASE_KEY))
+    if "name" in reference:  # Up to format 3, it is "class_name" already.
+        reference["class_name"] = reference.pop("name")
+    return _compat.instance_of(reference, config)

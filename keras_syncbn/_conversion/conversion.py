@@ -1,5 +1,7 @@
 """`prepare`, and its parts `convert` and `wrap_model`, and `revert`."""
 
+import os
+import tempfile
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -12,7 +14,8 @@ from keras_syncbn._conversion import (  # noqa: F401
     swapping,
     weight_files,
 )
-from keras_syncbn._fit.wrapped_model import updaters_of
+from keras_syncbn._conversion.transaction import all_or_nothing
+from keras_syncbn._fit.wrapped_model import optimizers_of, updaters_of
 from keras_syncbn._layer import layer_search
 from keras_syncbn._layer.layer import BatchNormReplica
 from keras_syncbn._layer.options import NAMES, LayerOptions
@@ -24,11 +27,13 @@ def prepare(model: AnyModel, **options: Any) -> AnyModel:
     """Readies a built model to train as on the whole batch, in place.
 
     It is `wrap_model(convert(model, **options))`, with `fuse=True` and `momentum_warmup=True`
-    unless they are given or excluded. It also takes a model without batch normalization.
+    unless they are given or excluded. It also takes a model without batch normalization. A second
+    call changes only the options that it is given. An error or an interrupt leaves the model
+    either as it was or finished.
 
     Returns:
         The model. If it was compiled it still is, and its optimizer keeps its slots and its
-        `iterations`, so a run can switch over in the middle.
+        `iterations`, so a run can switch over in the middle. So do compiled models inside it.
 
     Example:
         >>> model = keras.Sequential([keras.Input((3,)), keras.layers.BatchNormalization()])
@@ -39,17 +44,23 @@ def prepare(model: AnyModel, **options: Any) -> AnyModel:
     layers = layer_search.normalizations(model)
 
     def with_defaults(layer: Layer) -> Config:
-        updates = options.get("updates", vars(layer).get("updates"))
-        return {"fuse": True, "momentum_warmup": updates != "call", **options}
+        # A layer that was prepared before keeps its options, as far as the new ones allow.
+        defaults = {"fuse": True, "momentum_warmup": True}
+        defaults = {} if vars(layer).get("_wraps_model") else defaults
+        by_call = options.get("updates", vars(layer).get("updates")) == "call"
+        return defaults | ({"momentum_warmup": False} if by_call else {}) | options
 
     apply = _planned("prepare", model, layers, with_defaults, options)
-    # The optimizers are wrapped first, while the variables that they were built on still exist.
-    serialization.wrap(model)
-    apply()
-    _uncompile_parts(model, layers)
-    serialization.wrap(model)
-    for updater in updaters_of(model):
-        updater.follow_conversion(model)
+    compiled = [part for part in _parts_holding(model, layers) if optimizers_of(part)]
+    with all_or_nothing(model):
+        # The optimizers are wrapped first, while the variables that they were built on still exist.
+        for each in (model, *compiled):
+            serialization.wrap(each)
+        apply()
+        for each in (model, *compiled):
+            serialization.wrap(each)
+            for updater in updaters_of(each):
+                updater.follow_conversion(each)
     return model
 
 
@@ -84,9 +95,11 @@ def convert(model: AnyModel, **layer_options: Any) -> AnyModel:
     layers = layer_search.normalizations(model)
     if set(layer_options) != {"recompute"}:
         layer_search.required_normalizations("convert", model)
-    _planned("convert", model, layers, lambda _: layer_options, layer_options)()
-    _uncompile_parts(model, layers)
-    _compat.models.uncompile(model)
+    apply = _planned("convert", model, layers, lambda _: layer_options, layer_options)
+    with all_or_nothing(model):
+        apply()
+        for each in (model, *_parts_holding(model, layers)):
+            _compat.models.uncompile(each)
     return model
 
 
@@ -119,7 +132,6 @@ def _planned(
             serialization.mark(container)
         if "recompute" in given:
             serialization.set_recompute(model, recompute)
-        weight_files.attach(model)
 
     return apply
 
@@ -140,7 +152,8 @@ def wrap_model(model: AnyModel) -> AnyModel:
         The model. If it was compiled, it still is, and its optimizer is wrapped.
     """
     layer_search.check_model("wrap_model", model)
-    serialization.wrap(model)
+    with all_or_nothing(model):
+        serialization.wrap(model)
     return model
 
 
@@ -172,13 +185,16 @@ def revert(model: AnyModel, *, copy: bool = False) -> AnyModel:
         return revert(twin) if layers or serialization.base_class(twin) is not type(twin) else twin
     # The models whose steps `wrap_model` has changed need compiling again too.
     changed = [m for m in layer_search.all_layers(model) if serialization.is_wrapped(m)]
-    for layer in layers:
-        swapping.to_stock(layer)
-    fused_activations.follow_options(model)
-    for container in layer_search.all_layers(model):
-        serialization.unmark(container)
-    _uncompile_parts(model, layers + changed)
-    _compat.models.uncompile(model)
+    with all_or_nothing(model):
+        for layer in layers:
+            swapping.to_stock(layer)
+        fused_activations.follow_options(model)
+        for container in layer_search.all_layers(model):
+            serialization.unmark(container)
+        for each in (model, *_parts_holding(model, layers + changed)):
+            for updater in updaters_of(each):
+                updater.follow_conversion(each)
+            _compat.models.uncompile(each)
     return model
 
 
@@ -196,11 +212,10 @@ def _opaque_containers(layer: Layer, outermost: bool) -> list[Layer]:
     return found
 
 
-def _uncompile_parts(model: Model, changed: list[Layer]) -> None:
-    """Uncompiles the models inside this one that have changed."""
-    for part in _compat.layers.sublayers(model):
-        if isinstance(part, keras.Model) and layer_search.holds(part, changed):
-            _compat.models.uncompile(part)
+def _parts_holding(model: Model, layers: list[Layer]) -> list[Model]:
+    """Returns the models inside this one that are or hold any of these layers."""
+    parts = (part for part in _compat.layers.sublayers(model) if isinstance(part, keras.Model))
+    return [part for part in parts if layer_search.holds(part, layers)]
 
 
 def stock_weights(model: Model) -> list[Variable]:
@@ -219,7 +234,7 @@ def stock_weights(model: Model) -> list[Variable]:
 
 
 def _copy_of(model: AnyModel) -> AnyModel:
-    """Makes the model anew from its config, outside any strategy, and gives it the weights."""
+    """Saves and loads the model, which also carries what layers have adapted, such as words."""
     parts = layer_search.all_layers(model)
     known = {
         cls.__name__: cls
@@ -227,11 +242,13 @@ def _copy_of(model: AnyModel) -> AnyModel:
         if not cls.__module__.startswith(("keras", "tf_keras"))
     }
     try:
-        config = keras.utils.serialize_keras_object(model)
-        config.pop("compile_config", None)
-        copy = keras.utils.deserialize_keras_object(config, custom_objects=known, safe_mode=False)
+        with tempfile.TemporaryDirectory() as directory:
+            model.save(path := os.path.join(directory, "copy.keras"))
+            copy = keras.models.load_model(path, known, compile=False, safe_mode=False)
         for mine, theirs in zip(stock_weights(copy), stock_weights(model), strict=True):
-            mine.assign(theirs.numpy())
+            # Keras 2 lists a vocabulary among the weights, and the file has carried that.
+            if hasattr(mine, "assign"):
+                mine.assign(theirs.numpy())
     except (TypeError, ValueError, NotImplementedError) as error:
         raise ValueError(
             f"`revert(copy=True)` makes model '{model.name}' anew from its config, which failed. "

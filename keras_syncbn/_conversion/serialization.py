@@ -1,14 +1,16 @@
 """What `convert` and `wrap_model` add to a model's class, and how that is saved."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
 
 from keras_syncbn import _compat, _subclassing
 from keras_syncbn._compat import Config, Layer, Model, keras
-from keras_syncbn._conversion import fused_activations, swapping, weight_files
-from keras_syncbn._fit.wrapped_model import WrappedModelMixin, wrap_compiled
+from keras_syncbn._conversion import fused_activations, swapping
+from keras_syncbn._fit.wrapped_model import WrappedModelMixin, optimizers_of, wrap_compiled
 from keras_syncbn._layer import layer_search
 from keras_syncbn._layer.layer import BatchNormReplica
 from keras_syncbn._layer.options import LayerOptions
@@ -45,14 +47,26 @@ class _RecordsConversions(_compat.Mixin):
         return _restore(cls._syncbn_base.from_config(config, *args, **kwargs), record)
 
     def _save(self, filepath: str, *args: Any, **kwargs: Any) -> object:
-        """Keras says only a class's name if it cannot load it, so that name tells the package."""
+        """Gives the model the class from which the reader of this kind of file makes it whole."""
         own: type = type(self)
-        named = _named_for_package(own) if str(filepath).endswith(".keras") else own
-        _compat.layers.set_class(self, named)
-        try:
-            return self._syncbn_base.save(self, filepath, *args, **kwargs)
-        finally:
-            _compat.layers.set_class(self, own)
+        if str(filepath).endswith(".keras"):
+            # Keras says only a class's name if it cannot load it, so that name tells the package.
+            classes = [(self, _named(own, f"keras_syncbn.{own.__name__}"))]
+        elif str(filepath).endswith((".h5", ".hdf5")) or kwargs.get("save_format") == "h5":
+            classes = []  # `_saving_h5` sees to these.
+        else:
+            # A SavedModel's reader joins the layers only for Keras's own classes of models.
+            classes = [
+                each for each in _base_classes(self) if each[1] in _compat.models.TRANSPARENT
+            ]
+        save = self._syncbn_base.save
+        with _with_classes(classes):
+            return save(self, filepath, *args, **kwargs)
+
+    def _save_to_preset(self, *args: Any, **kwargs: Any) -> object:
+        """KerasHub loads only a preset that names its own classes, so it gets the stock ones."""
+        with _with_classes(_base_classes(self)):
+            return self.save_to_preset(*args, **kwargs)
 
     def build_from_config(self, config: Config) -> None:
         super().build_from_config(config)
@@ -95,8 +109,6 @@ def mark(container: Layer, wrapped: bool = False, recompute: bool | None = None)
     wrapped = wrapped or is_wrapped(container)
     recompute = recomputes(container) if recompute is None else recompute
     _compat.layers.set_class(container, _derive(base_class(container), wrapped, recompute))
-    if isinstance(container, keras.Model):
-        weight_files.attach(container)
 
 
 def wrap(model: Model) -> None:
@@ -116,7 +128,6 @@ def set_recompute(model: Model, recompute: bool) -> None:
 
 def unmark(container: Layer) -> None:
     vars(container).pop("_syncbn_pending", None)
-    weight_files.detach(container)
     _compat.layers.set_class(container, base_class(container))
 
 
@@ -129,22 +140,57 @@ def _derive(base: type[Layer], wrapped: bool, recompute: bool = False) -> type:
         return _RecordsConversions.get_config(self)
 
     mixins = (WrappedModelMixin,) * wrapped + (RecomputingMixin,) * recompute
+    savers = {
+        "save": _RecordsConversions._save,
+        "save_to_preset": _RecordsConversions._save_to_preset,
+    }
+    savers = savers if issubclass(base, keras.Model) else {}
     return ChangedModel.derive(
         base,
         (*mixins, _RecordsConversions),
         (_derive, (base, wrapped, recompute)),
         _syncbn_base=base,
         get_config=get_config,
-        **({"save": _RecordsConversions._save} if issubclass(base, keras.Model) else {}),
+        **{name: method for name, method in savers.items() if hasattr(base, name)},
     )
 
 
 @functools.cache
-def _named_for_package(cls: type) -> type:
+def _named(cls: type, name: str) -> type:
     """Weight files do not hold the outermost class's name, so it is free to change."""
-    named = ChangedModel.derive(cls, (), (_named_for_package, (cls,)))
-    named.__name__ = f"keras_syncbn.{cls.__name__}"
+    named = ChangedModel.derive(cls, (), (_named, (cls, name)))
+    named.__name__ = name
     return named
+
+
+@contextlib.contextmanager
+def _saving_h5(model: Model) -> Iterator[None]:
+    """These files have the outermost class's own name in place of its registered one."""
+    own: type = type(model)
+    parts, name = layer_search.all_layers(model), keras.utils.get_registered_name(own)
+    classes = [(model, _named(own, name))] if base_class(model) is not own else []
+    changed = any(isinstance(part, BatchNormReplica | _RecordsConversions) for part in parts)
+    inner = [part for part in parts[1:] if changed and isinstance(part, keras.Model)]
+    with _with_classes(classes), _compat.files.in_h5_style(inner):
+        yield
+
+
+_compat.files.around_h5(_saving_h5)
+
+
+def _base_classes(model: Model) -> list[tuple[Layer, type]]:
+    marked = (part for part in layer_search.all_layers(model) if base_class(part) is not type(part))
+    return [(part, base_class(part)) for part in marked]
+
+
+@contextlib.contextmanager
+def _with_classes(classes: list[tuple[Layer, type]]) -> Iterator[None]:
+    """Within this, each of these containers has the class that it is paired with."""
+    with contextlib.ExitStack() as stack:
+        for container, cls in classes:
+            stack.callback(_compat.layers.set_class, container, type(container))
+            _compat.layers.set_class(container, cls)
+        yield
 
 
 def _restore(container: Layer, record: Config) -> Layer:
@@ -155,6 +201,8 @@ def _restore(container: Layer, record: Config) -> Layer:
         # A tuple in `vars` is out of sight of Keras's trackers.
         vars(container)["_syncbn_pending"] = tuple(record["layers"])
         _convert_pending(container)
+    if record["wrapped"] and optimizers_of(container):
+        wrap(container)  # Its `__init__` has compiled it, before it had our class.
     return container
 
 

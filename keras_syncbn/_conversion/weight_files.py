@@ -1,96 +1,94 @@
-"""Lets `.weights.h5` files go both ways between a stock model and its converted twin.
+"""Makes Keras's files of a model with our layers those of its stock twin.
 
-Keras files a layer's weights under its class's name, and only the model sees the whole file. So
-the model gives each normalization layer's entry the other class's name too, as a hard link.
+Keras files each layer in a list under its class's name and a number. While it does, our layer has
+the stock one's name. Files up to format 3 have our own name, and the layers take that to load one.
 """
 
 import contextlib
 import functools
-import inspect
-import os
-import shutil
-import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-import h5py
-import tensorflow as tf
-
 from keras_syncbn import _compat
-from keras_syncbn._compat import Model, keras
-from keras_syncbn._layer import layer_search
+from keras_syncbn._compat import Layer, keras
+from keras_syncbn._compat.files import Entry, around
 from keras_syncbn._layer.layer import BatchNormReplica
+from keras_syncbn._optimizer.updater import Updater
 
+_Stock = keras.layers.BatchNormalization
 _STOCK, _OURS = "batch_normalization", "batch_norm_replica"
+_NOTES = "keras_syncbn"
 
 
-def attach(model: Model) -> None:
-    """Replaces two methods on the instance, so that its class and its config stay as they are."""
-    vars(model)["save_weights"] = functools.partial(_save_weights, model)
-    vars(model)["load_weights"] = functools.partial(_load_weights, model)
+def _saving_layers(container: Any, _: Entry) -> contextlib.AbstractContextManager[None]:
+    return _named(_normalizations_in(container), _Stock)
 
 
-def detach(model: Model) -> None:
-    for name in ("save_weights", "load_weights"):
-        vars(model).pop(name, None)
+def _loading_layers(container: Any, entry: Entry) -> contextlib.AbstractContextManager[None]:
+    layers = _normalizations_in(container)
+    names = entry.names() if layers else set()
+    ours, stock = (sorted(n for n in names if _is_numbered(n, name)) for name in (_OURS, _STOCK))
+    # The weight files of formats 2 and 3 give each entry both names.
+    if not ours or (stock and entry.child(ours[0]).is_same_as(entry.child(stock[0]))):
+        return _named(layers, _Stock)
+    # An older file of a list with both kinds numbers each kind apart.
+    return _named(layers, None if stock else BatchNormReplica)
 
 
-def _save_weights(
-    model: Model, filepath: str | os.PathLike[str], *args: Any, **kwargs: Any
-) -> object:
-    result = type(model).save_weights(model, filepath, *args, **kwargs)
-    given = inspect.signature(type(model).save_weights).bind(model, filepath, *args, **kwargs)
-    sharded = given.arguments.get("max_shard_size") is not None
-    if _has_stock_twin(model, filepath) and not sharded:
-        with _local_copy(filepath) as copy:
-            _link(copy, _OURS, _STOCK)
-            _copy_contents(copy, os.fspath(filepath))
-    return result
+def _is_numbered(name: str, stem: str) -> bool:
+    return name == stem or (name.startswith(f"{stem}_") and name[len(stem) + 1 :].isdigit())
 
 
-def _load_weights(
-    model: Model, filepath: str | os.PathLike[str], *args: Any, **kwargs: Any
-) -> object:
-    if not _has_stock_twin(model, filepath) or not tf.io.gfile.exists(os.fspath(filepath)):
-        return type(model).load_weights(model, filepath, *args, **kwargs)
-    with _local_copy(filepath) as copy:
-        _link(copy, _STOCK, _OURS)
-        return type(model).load_weights(model, copy, *args, **kwargs)
+def _normalizations_in(container: Any) -> list[Layer]:
+    members = container.values() if isinstance(container, dict) else container
+    return [member for member in members if _own_class(member) in (_Stock, BatchNormReplica)]
 
 
-def _has_stock_twin(model: Model, filepath: str | os.PathLike[str]) -> bool:
-    """Keras numbers each class's layers apart, so the names fit only where the two do not mix."""
-    kinds = [
-        set(map(type, _compat.layers.sublayers(container, recursive=False)))
-        for container in layer_search.all_layers(model)
-    ]
-    holding = [found for found in kinds if BatchNormReplica in found]
-    mixed = any(keras.layers.BatchNormalization in found for found in holding)
-    return str(filepath).endswith(".weights.h5") and bool(holding) and not mixed
+def _own_class(layer: object) -> type:
+    return vars(type(layer)).get("_syncbn_renamed", type(layer))
 
 
 @contextlib.contextmanager
-def _local_copy(filepath: str | os.PathLike[str]) -> Iterator[str]:
-    with tempfile.TemporaryDirectory() as directory:
-        copy = os.path.join(directory, "copy.weights.h5")
-        _copy_contents(os.fspath(filepath), copy)
-        yield copy
+def _named(layers: Iterable[Layer], namesake: type | None) -> Iterator[None]:
+    """Within this, the layers' classes have the name of `namesake`, or else their own."""
+    with contextlib.ExitStack() as stack:
+        for layer in layers:
+            stack.callback(_compat.layers.set_class, layer, type(layer))
+            own = _own_class(layer)
+            _compat.layers.set_class(layer, _renamed(own, (namesake or own).__name__))
+        yield
 
 
-def _copy_contents(source: str, target: str) -> None:
-    """Writes through a symbolic link, as Keras does, and carries no permissions over."""
-    with tf.io.gfile.GFile(source, "rb") as read, tf.io.gfile.GFile(target, "wb") as written:
-        shutil.copyfileobj(read, written)
+@functools.cache
+def _renamed(cls: type, name: str) -> type:
+    return cls if name == cls.__name__ else type(cls)(name, (cls,), {"_syncbn_renamed": cls})
 
 
-def _link(path: str, present: str, wanted: str) -> None:
-    """Gives the entries `present`, `present_1` and so on the names `wanted`, `wanted_1` too."""
-    with h5py.File(path, "r+") as file:
-        names: list[str] = []
-        file.visit(names.append)
-        for name in names:
-            parent, _, leaf = name.rpartition("/")
-            number = leaf.removeprefix(present)
-            is_layer = leaf.startswith(present) and (not number or number[1:].isdigit())
-            if is_layer and f"{parent}/{wanted}{number}" not in file:
-                file[f"{parent}/{wanted}{number}"] = file[name]
+def _updater_of(subject: object) -> Updater | None:
+    """A loss scaler shares the updater of its inner optimizer, which has an entry of its own."""
+    updater = getattr(subject, "_syncbn", None)
+    return updater if isinstance(updater, Updater) and updater.optimizer is subject else None
+
+
+@contextlib.contextmanager
+def _saving_notes(subject: object, entry: Entry) -> Iterator[None]:
+    yield
+    if (updater := _updater_of(subject)) and (values := updater.notes.values()):
+        entry.child(_NOTES).write(values)
+
+
+@contextlib.contextmanager
+def _loading_notes(subject: object, entry: Entry) -> Iterator[None]:
+    updater = _updater_of(subject)
+    # Keras leaves an optimizer as it is if the file has another number of variables for it.
+    if updater and entry.size() == len(updater.optimizer.variables):
+        updater.notes.load(values := entry.child(_NOTES).read())
+        if not values and not entry.file_mentions(_OURS):
+            updater.warm_up.reopen()
+    yield
+
+
+around("save", "container", _saving_layers)
+around("load", "container", _loading_layers)
+around("save", "object", _saving_notes)
+around("load", "object", _loading_notes)

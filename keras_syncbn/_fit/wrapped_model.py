@@ -101,7 +101,7 @@ class WrappedModelMixin(_compat.models.TrainingHooks):
 
 def wrap_compiled(model: Model) -> None:
     """Wraps the optimizers that a model holds, with the loss scaler that `compile` may add."""
-    for optimizer in _optimizers(model):
+    for optimizer in optimizers_of(model):
         wrap_optimizer(optimizer)
     _compat.models.hook_losses(model, LossHooks(functools.partial(_is_split, model)))
     for layer in layer_search.all_layers(model):
@@ -130,12 +130,12 @@ def _is_optimizer(value: object) -> bool:
     return isinstance(value, _compat.optimizers.OPTIMIZERS)
 
 
-def _optimizers(model: Model) -> list[Optimizer]:
+def optimizers_of(model: Model) -> list[Optimizer]:
     return list(filter(_is_optimizer, vars(model).values()))
 
 
 def updaters_of(model: Model) -> list[Updater]:
-    outer = _optimizers(model)
+    outer = optimizers_of(model)
     inner = [o.inner_optimizer for o in outer if isinstance(o, _compat.optimizers.LossScaler)]
     updaters = (vars(optimizer).get("_syncbn") for optimizer in outer + inner)
     return list(dict.fromkeys(filter(None, updaters)))

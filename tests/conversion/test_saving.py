@@ -92,7 +92,7 @@ def test_a_checkpoint_can_be_read_before_the_optimizer_is_built(stopped):
 
 def test_keras_files_hold_only_the_stock_weights(stopped):
     with h5py.File(stopped / "model.weights.h5") as file:
-        shapes = [value.shape for value in file["layers/batch_norm_replica/vars"].values()]
+        shapes = [value.shape for value in file["layers/batch_normalization/vars"].values()]
     assert shapes == [(3,)] * 4
 
 

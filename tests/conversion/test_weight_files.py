@@ -1,8 +1,10 @@
 """Weights go between stock and converted models, and objects pickle."""
 
+import itertools
 import pickle
 from copy import deepcopy
 
+import h5py
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -39,13 +41,67 @@ def test_a_checkpoint_from_fit_serves_a_stock_model(tmp_path):
     h.assert_close([stock(X)], [model(X)], 1e-6)
 
 
-def test_a_model_that_mixes_both_layers_loads_no_stock_file_wrongly(tmp_path):
-    def build(last):
-        return keras.Sequential([keras.Input((3,)), models.Norm(), last()])
+def two_layers(first, last):
+    return keras.Sequential([keras.Input((3,)), first(), last()])
 
-    randomized(build(models.Norm)).save_weights(tmp_path / "stock.weights.h5")
-    with pytest.raises(ValueError, match="weights to load"):
-        ksb.wrap_model(build(ksb.BatchNormReplica)).load_weights(tmp_path / "stock.weights.h5")
+
+@pytest.mark.parametrize("name", ["model.weights.h5", "model.keras"])
+def test_files_go_between_all_mixtures_of_both_layers(name, tmp_path):
+    kinds = list(itertools.product((models.Norm, ksb.BatchNormReplica), repeat=2))
+    sources = [*(two_layers(*each) for each in kinds), ksb.prepare(two_layers(*kinds[0]))]
+    for source in map(randomized, sources):
+        (source.save if name == "model.keras" else source.save_weights)(tmp_path / name)
+        for target in (two_layers(*each) for each in kinds):
+            target.load_weights(tmp_path / name)
+            h.assert_close(models.values(target), models.values(source), 0)
+
+
+@pytest.mark.parametrize("name", ["model.weights.h5", "model.keras"])
+def test_a_released_file_goes_into_any_mixture_too(name):
+    path = h.ROOT / "tests/fixtures/0.3.0" / ("keras3" if h.KERAS_3 else "keras2")
+    expected = saved.read_files(path, "keras", 0)
+    for count in (0, 1, 4):
+        stack = [keras.Input((3,))]
+        for place in range(4):
+            norm = ksb.BatchNormReplica() if place < count else models.Norm()
+            stack += [keras.layers.Dense(2, use_bias=False), norm, keras.layers.Activation("swish")]
+        (model := keras.Sequential(stack)).load_weights(path / name)
+        h.assert_close(models.values(model), models.values(expected), 0)
+
+
+def test_an_older_file_of_a_mixed_list_numbers_each_kind_apart(tmp_path):
+    path, kinds = tmp_path / "model.weights.h5", (ksb.BatchNormReplica, models.Norm)
+    (source := randomized(two_layers(*kinds))).save_weights(path)
+    with h5py.File(path, "r+") as file:
+        file.move("layers/batch_normalization", "layers/batch_norm_replica")
+        file.move("layers/batch_normalization_1", "layers/batch_normalization")
+    (target := two_layers(*kinds)).load_weights(path)
+    h.assert_close(models.values(target), models.values(source), 0)
+
+
+def test_a_backbone_takes_a_stock_backbones_file(tmp_path):
+    stock, model = randomized(models.sequential()).layers[1], ksb.prepare(models.sequential())
+    stock.save_weights(tmp_path / "backbone.weights.h5")
+    model.layers[1].load_weights(tmp_path / "backbone.weights.h5")
+    h.assert_close(models.values(model.layers[1]), stock.get_weights(), 0)
+
+
+@h.keras_3_only
+def test_sharded_files_go_both_ways(tmp_path):
+    path, kinds = tmp_path / "model.weights.json", [ksb.prepare, lambda model: model]
+    for make_source, make_target in (kinds, kinds[::-1]):
+        source = randomized(make_source(models.functional()))
+        source.save_weights(path, max_shard_size=100 / 2**30)
+        (target := make_target(models.functional())).load_weights(path)
+        h.assert_close(models.values(target), models.values(source), 0)
+    assert len(list(tmp_path.iterdir())) > 3
+
+
+def test_a_file_that_may_not_be_overwritten_is_left_alone(tmp_path, monkeypatch):
+    (path := tmp_path / "model.weights.h5").write_bytes(b"precious")
+    monkeypatch.setattr("builtins.input", lambda _: "n")
+    ksb.prepare(models.sequential()).save_weights(path, overwrite=False)
+    assert path.read_bytes() == b"precious"
 
 
 class Pair(keras.layers.Layer):
