@@ -89,7 +89,9 @@ def _dense(depth: int = 3) -> Model:
 def _deep() -> Model:
     stack = [keras.Input((64,)), layers.Reshape((8, 8, 1))]
     for _ in range(16):
-        stack += [layers.Conv2D(32, 3, padding="same"), layers.BatchNormalization(), layers.ReLU()]
+        # Keras 2 has only `fuse` to show, which saves little on a ReLU.
+        activation = layers.ReLU() if KERAS_3 else layers.Activation("swish")
+        stack += [layers.Conv2D(32, 3, padding="same"), layers.BatchNormalization(), activation]
     return keras.Sequential([*stack, layers.Flatten(), layers.Dense(10)])
 
 
