@@ -1,12 +1,14 @@
 """Any program gives the weights and statistics of a plain one. `--draws` chooses the programs."""
 
 import dataclasses
+from unittest import mock
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import keras_syncbn as ksb
+from keras_syncbn._layer import weights
 from keras_syncbn._layer.layer_search import normalizations
 from tests.helpers import harness as h
 from tests.helpers import programs, reference
@@ -32,17 +34,20 @@ class StockRun:
     """Trains stock layers eagerly, on each group of rows that is normalized together."""
 
     def __init__(self, program):
-        self.program, self.updates = program, 0
+        self.program = program
         self.model = programs.build(program, Recording, programs.Untraced)
-        for layer in normalizations(self.model):
-            start = np.zeros(programs.WIDTH), np.ones(programs.WIDTH)
-            vars(layer)["true"] = {"statistics": start, "values": []}
+        for place, layer in enumerate(normalizations(self.model)):
+            start, updates = (np.zeros(programs.WIDTH), np.ones(programs.WIDTH)), 0
+            if program.pretrained and not place:
+                start, updates = programs.TRAINED, None
+            # `updates` counts those of a warm-up, and is None where there is none.
+            vars(layer)["true"] = {"statistics": start, "values": [], "updates": updates}
 
     def update(self, micro_batches):
-        options, weights = self.program.options, self.model.trainable_weights
+        options, trained = self.program.options, self.model.trainable_weights
         groups = 1 if options.get("synchronized") else self.program.replicas or 1
         with tf.GradientTape() as tape:
-            errors = []
+            errors, added = [], []
             for x, y in micro_batches:
                 for rows in np.array_split(np.arange(len(y)), groups):
                     own = x if groups == 1 else x[rows]
@@ -52,21 +57,22 @@ class StockRun:
                         if self.program.inputs == "masked"
                         else np.ones((len(rows), 3), bool)
                     )
+                    added += [sum(self.model.losses, tf.zeros(()))] * len(rows)
                     errors.append(tf.reduce_mean((predicted - y[rows]) ** 2, -1)[counted])
                 if options.get("updates"):
                     self._move_statistics(groups)
-            loss = tf.reduce_mean(tf.concat(errors, 0)) + sum(self.model.losses)
-        for weight, gradient in zip(weights, tape.gradient(loss, weights)):
+            loss = tf.reduce_mean(tf.concat(errors, 0)) + tf.reduce_mean(added)
+        for weight, gradient in zip(trained, tape.gradient(loss, trained)):
             weight.assign_sub(programs.RATE * gradient)
         self._move_statistics(None)
-        self.updates += 1
 
     def _move_statistics(self, groups):
         """Moves them once for each call that all `groups` made, or else once for all calls."""
-        options, momentum = self.program.options, programs.MOMENTUM
-        if options["momentum_warmup"]:
-            momentum = min(momentum, self.updates / (self.updates + 9))
+        options = self.program.options
         for true in (vars(layer)["true"] for layer in normalizations(self.model)):
+            momentum, updates = programs.MOMENTUM, true["updates"]
+            if options["momentum_warmup"] and updates is not None:
+                momentum, true["updates"] = min(momentum, updates / (updates + 9)), updates + 1
             values, true["values"] = true["values"], []
             calls = len(values) // groups if groups else min(len(values), 1)
             for call in range(calls):
@@ -78,7 +84,8 @@ class StockRun:
         if event == "freeze":
             normalizations(self.model)[0].trainable = False
         if event in ("freeze", "restart", "revert"):
-            self.updates = 0
+            for layer in normalizations(self.model):
+                vars(layer)["true"]["updates"] = None
 
     def results(self):
         for layer in normalizations(self.model):
@@ -93,6 +100,9 @@ class OurRun:
         self.program, self.directory = program, directory
         with h.scope(program.replicas):
             self.model = programs.build(program)
+        if program.pretrained:
+            first = normalizations(self.model)[0]
+            first.set_weights([*first.get_weights()[:2], *programs.TRAINED])
         self.prepare()
 
     def prepare(self):
@@ -113,12 +123,11 @@ class OurRun:
         self.loop = h.runner(program.replicas, self._own_loop)
 
     def _own_loop(self, given):
-        x, y, counted, total = given
+        x, y, counted, total, share = given
         with tf.GradientTape() as tape:
             errors = tf.reduce_mean((self.model(x, training=True) - y) ** 2, -1) * counted
-            loss = tf.reduce_sum(errors) / total + sum(self.model.losses) / (
-                self.program.replicas or 1
-            )
+            added = sum(self.model.losses, tf.zeros(())) * share
+            loss = tf.reduce_sum(errors) / total + added
         optimizer, variables = self.model.optimizer, self.model.trainable_weights
         gradients = h.scaled_gradients(optimizer, tape, loss, variables)
         optimizer.apply_gradients(zip(gradients, variables), weight=total)
@@ -136,9 +145,8 @@ class OurRun:
         for x, y in micro_batches:
             counted = np.float32(x.any(-1) if self.program.inputs == "masked" else y[..., 0] < 2)
             shards = np.array_split(np.arange(len(y)), self.program.replicas or 1)
-            self.loop(
-                [(x if len(shards) == 1 else x[r], y[r], counted[r], counted.sum()) for r in shards]
-            )
+            own = [(x if len(shards) == 1 else x[r], y[r], counted[r]) for r in shards]
+            self.loop([(*each, counted.sum(), np.float32(len(each[1]) / len(y))) for each in own])
 
     def happen(self, event):
         model, (x, y) = self.model, self.latest
@@ -168,6 +176,19 @@ class OurRun:
             self.prepare()
         elif event == "set":
             model.set_weights([weight.numpy() for weight in ksb.stock_weights(model)])
+        elif event == "prepare":
+            ksb.prepare(model, momentum=programs.MOMENTUM)
+        elif event.startswith("failed"):
+            change = ksb.revert if event == "failed revert" else _add_renorm
+            failing = mock.patch.object(weights, "take_over", side_effect=KeyboardInterrupt)
+            with failing, pytest.raises(KeyboardInterrupt):
+                change(model)
+        elif event == "copy":
+            h.assert_close(by_layer(ksb.revert(model, copy=True)), by_layer(model), 0)
+        elif event == "stock file":
+            model.save_weights(path := str(self.directory / "for_stock.weights.h5"))
+            (stock := programs.build(self.program)).load_weights(path)
+            h.assert_close(by_layer(stock), by_layer(model), 0)
 
     def results(self):
         return by_layer(self.model)
@@ -190,6 +211,10 @@ class PlainestTwin(OurRun):
         elif event == "set":
             for layer in normalizations(self.model):
                 layer.held_memory.clear()
+
+
+def _add_renorm(model):
+    ksb.prepare(model, accumulated=False, renorm=True)
 
 
 def by_layer(model):

@@ -11,7 +11,11 @@ from tests.helpers.models import register
 
 layers = keras.layers
 WIDTH, LENGTH, MOMENTUM, RATE = 4, 3, 0.5, 0.1
+TRAINED = np.full(WIDTH, 0.5), np.full(WIDTH, 2.0)
 BLOCKS = ("plain", "branch", "shared", "nested", "regularized", "dropout", "cond", "traced")
+# These were added later, and come from a second stream of random numbers.
+EXTRAS = ("none", "added loss", "activity", "kept", "maximum")
+SIDE_EVENTS = ("none", "prepare", "failed prepare", "failed revert", "copy", "stock file")
 EVENTS = ("save", "weights", "compile", "restart", "freeze", "evaluate", "audit", "revert", "set")
 
 
@@ -26,6 +30,8 @@ class Program:
     sizes: list  # for each update, the rows of its micro-batches
     run: str  # "fit", "own step", "eager", "xla" or "loop"
     events: list  # for each gap between two updates, what happens in it
+    extra: str  # what comes before the first block
+    pretrained: bool  # whether the first layer starts from trained statistics
 
     @property
     def steps(self):
@@ -69,7 +75,14 @@ def draw(seed):
     sizes = [[pick(*rows) for _ in range(steps)]] * (len(events) + 1)
     inputs = pick("plain", "masked", "plain" if replicas else "dict")
     activation = pick("swish", "gelu", "relu" if policy == "float32" else "tanh")
-    return Program(blocks, activation, inputs, policy, options, replicas, sizes, run, events)
+    program = blocks, activation, inputs, policy, options, replicas, sizes, run
+
+    random = np.random.default_rng([seed, 1])
+    events = [[*each, pick(*SIDE_EVENTS)] for each in events]
+    extra = pick(*EXTRAS)
+    # An added loss counts by rows, and so has no one right answer beside a masked loss.
+    extra = "none" if inputs == "masked" and extra != "maximum" else extra
+    return Program(*program, events, extra, pretrained=pick(False, True))
 
 
 def micro_batches(program, update):
@@ -130,6 +143,32 @@ class AddEdges(layers.Layer):
 
 
 @register
+class Gate(layers.Layer):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.supports_masking = True
+
+    def call(self, x):
+        return x * tf.sigmoid(tf.reduce_max(x, (1, 2), keepdims=True))
+
+
+@register
+class MeanSquare(layers.Layer):
+    def call(self, x):
+        self.add_loss(tf.reduce_mean(tf.cast(x, tf.float32) ** 2) / 4)
+        return x
+
+
+@register
+class Keeping(Branching):
+    """Keeps a tensor on `self` while its normalization runs."""
+
+    def call(self, x, training=None, mask=None):
+        self.skip = tf.sin(x)
+        return self.norm(x, training=training, mask=mask) + self.skip
+
+
+@register
 class OwnStep(keras.Model):
     def train_step(self, data):
         with tf.GradientTape() as tape:
@@ -156,6 +195,11 @@ def build(program, norm=layers.BatchNormalization, traced=Traced):
         inputs = {"edges": keras.Input((2,), name="edges"), "x": x}
         x = AddEdges()([x, inputs["edges"]])
     x = layers.Masking()(x) if program.inputs == "masked" else x
+    if program.extra == "activity":
+        x = dense(activity_regularizer=keras.regularizers.L2(0.02), dtype="float32")(x)
+    elif program.extra != "none":
+        made = {"added loss": MeanSquare, "maximum": Gate, "kept": lambda: Keeping(norm)}
+        x = made[program.extra]()(activated(dense()(x)))
     for block in program.blocks:
         y = dense(kernel_regularizer="l2" if block == "regularized" else None)(x)
         if block in ("cond", "traced"):
