@@ -10,6 +10,7 @@ import bisect
 import contextlib
 import dataclasses
 import functools
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -41,7 +42,8 @@ def keep_apart(*layers: Layer) -> None:
         )
         # Both the context and the thread end with the run, so nothing here needs undoing.
         tf_internals.guard_merges(context, functools.partial(run.communicate, place))
-        tf_internals.watch_ops_of_thread(functools.partial(run.check_reads, place))
+        # TensorFlow never frees a thread's watchers, so this one must not keep the layers alive.
+        tf_internals.watch_ops_of_thread(functools.partial(_check_reads, weakref.ref(run), place))
     for layer in layers:
         vars(context)["_syncbn_run"].meet(place, layer)
 
@@ -193,6 +195,11 @@ class _Run:
                 where = "".join(f" in {kept}" for kept in holders[:1])
                 raise _mixed_up(place, f"the tensor {_describe(tensor)}{where}")
             self._read_by_others.add(serial)
+
+
+def _check_reads(run: weakref.ref[_Run], place: int, tensors: Sequence[tf.Tensor]) -> None:
+    if alive := run():
+        alive.check_reads(place, tensors)
 
 
 def _losses_of(layers: Iterable[Layer]) -> dict[int, list[tf.Tensor]]:
