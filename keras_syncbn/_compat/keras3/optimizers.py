@@ -241,13 +241,12 @@ def take_over(optimizer: Optimizer) -> tuple[list[Any], int, Pairs]:
     if not optimizer.built or isinstance(optimizer, LossScaler):
         return [], 0, []
     variables = list(optimizer._trainable_variables)
-    if optimizer.use_ema:
+    if optimizer.use_ema and any(map(owner_of, variables)):
         # Keras pairs these two lists by position, and has no average for a statistic.
         averages = zip(variables, optimizer._model_variables_moving_average)
-        optimizer._model_variables_moving_average = [
-            average for variable, average in averages if owner_of(variable) is None
-        ]
-        optimizer._trainable_variables = weights_among(variables)
+        # Assigning the attributes would add the model's weights to the optimizer's saved state.
+        vars(optimizer)[_AVERAGES] = [a for variable, a in averages if owner_of(variable) is None]
+        vars(optimizer)["_trainable_variables"] = weights_among(variables)
     if not optimizer.gradient_accumulation_steps:
         return variables, 0, []
     updates, pending = divmod(
