@@ -20,7 +20,9 @@ class HeldMemory:
 
     def __init__(self, channels: int, dtype: str) -> None:
         shape = len(Memory._fields), channels
-        self.variable = _compat.layers.loose_variable("accumulation_memory", shape, dtype)
+        # An `.h5` file needs a name of its own for each of an optimizer's variables.
+        name = f"accumulation_memory_{_compat.keras.backend.get_uid('accumulation_memory')}"
+        self.variable = _compat.layers.loose_variable(name, shape, dtype)
 
     def clear(self) -> None:
         with tf.init_scope():

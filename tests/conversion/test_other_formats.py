@@ -62,6 +62,17 @@ def test_the_older_formats_load_whole_and_train_on(name, build, compiled, tmp_pa
     h.assert_close(values(loaded), values(model), 1e-6)
 
 
+@pytest.mark.filterwarnings("ignore:You are saving your model as an HDF5 file")
+def test_an_h5_file_takes_several_memories(tmp_path):
+    model = ksb.prepare(
+        keras.Sequential([keras.Input((3,)), Norm(), functional()]), accumulated=True
+    )
+    model.compile(h.SGD(gradient_accumulation_steps=2), keras.losses.Huber())
+    fit(model, X, 4)
+    model.save(tmp_path / "model.h5")
+    h.assert_close(values(keras.models.load_model(tmp_path / "model.h5")), values(model), 0)
+
+
 @register
 class Backbone(keras.Model):
     def __init__(self, width=2, name=None):
