@@ -249,6 +249,9 @@ def _copy_of(model: AnyModel) -> AnyModel:
             # Keras 2 lists a vocabulary among the weights, and the file has carried that.
             if hasattr(mine, "assign"):
                 mine.assign(theirs.numpy())
+        for mine, theirs in zip(layer_search.all_layers(copy), parts):
+            if getattr(theirs, "is_adapted", False):
+                mine.finalize_state()  # Keras 2 would leave a `Discretization` without its bins.
     except (TypeError, ValueError, NotImplementedError) as error:
         raise ValueError(
             f"`revert(copy=True)` makes model '{model.name}' anew from its config, which failed. "

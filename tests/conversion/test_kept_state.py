@@ -204,3 +204,18 @@ def test_a_callback_that_evaluates_a_prepared_model_leaves_the_stock_one_alone()
     evaluate = lambda *_: other.evaluate(X, X[:, :1], verbose=0)  # noqa: E731
     fit(model, X, 8, epochs=2, callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=evaluate)])
     assert (type(model), type(model.optimizer)) == classes
+
+
+def test_a_running_optimizer_with_averages_saves_and_loads(tmp_path):
+    (model := models.small()).compile(keras.optimizers.SGD(0.1, use_ema=True), "mse")
+    fit(model, X, 8)
+    ksb.prepare(model).save(tmp_path / "model.keras")
+    loaded = keras.models.load_model(tmp_path / "model.keras")
+    assert int(loaded.optimizer.iterations) == 4
+    h.assert_close(trained_on(loaded), trained_on(model), 0)
+
+
+def test_a_copy_has_the_adapted_bins():
+    (bins := keras.layers.Discretization(num_bins=4)).adapt(X)
+    model = ksb.prepare(keras.Sequential([keras.Input((3,)), bins]))
+    h.assert_close([ksb.revert(model, copy=True)(X)], [model(X)], 0)
