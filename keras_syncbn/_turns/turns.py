@@ -216,5 +216,6 @@ def _mixed_up(place: int, tensor: str) -> ValueError:
         f"Replica {place} would read {tensor}, which belongs to another replica. The replicas "
         "share the model's Python objects, and take turns wherever a layer, a loss or the "
         "optimizer communicates. Return the tensor from `call`, or pass it to `add_loss`, or "
-        "assign it anew in each call to an attribute of your own layer or model."
+        "keep it in an attribute of your own layer or model. Each call must give that attribute a "
+        "new tensor, list or dict first: start a sum from `tf.zeros(())`, and not from 0.0."
     )
