@@ -25,6 +25,7 @@ from keras_syncbn._compat.variables import (
     Checkpointed,
     before_assign,
     components,
+    latest_restore,
     owner_of,
     scope_of,
     share_storage,

@@ -67,6 +67,11 @@ def _assign(
     return assign(*args, **kwargs)
 
 
+def latest_restore(tracked: object) -> int:
+    """Returns the number of the latest `tf.train.Checkpoint` that has restored this, or -1."""
+    return getattr(tracked, "_self_update_uid", -1)
+
+
 class Checkpointed(tf.__internal__.tracking.Trackable):
     """Lets a checkpoint restore any of some variables, but hold and expect only those `listed`."""
 

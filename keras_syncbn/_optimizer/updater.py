@@ -38,7 +38,7 @@ class Updater:
         self.loss_scaling = loss_scaling.LossScaling(optimizer)
         self.alarm: Alarm | None = None
         self.notes = Notes()
-        self.warm_up = WarmUp(self.notes)
+        self.warm_up = WarmUp(optimizer, self.notes)
         self._state: dict[str, Variable] = {}
         self._accumulator: Accumulator | None = None
         # A schedule counts this many steps for each update.
@@ -153,14 +153,8 @@ class Updater:
         """Goes on from a stock optimizer that may have run, with the gradients that it held."""
         if held and self._accumulator:
             self._accumulator.resume(pending, held)
-        if pending or self._has_run():
-            self.warm_up.reopen()
-            if held and self._accumulator:
-                self.notes.set(_STRIDE, self.options.steps)
-
-    def _has_run(self) -> bool:
-        with tf.init_scope():
-            return bool(self.finished_updates.numpy())
+            has_run = pending or self.finished_updates.numpy()
+            self.notes.set(_STRIDE, self.options.steps if has_run else 1)
 
     def schedule_step(self, updates: tf.Tensor) -> tf.Tensor:
         """Returns the step for a schedule. A stock optimizer's counts each micro-batch."""

@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_syncbn import _compat
+from keras_syncbn._compat import Optimizer
 from keras_syncbn._optimizer.joined_layers import JoinedLayers, UpdatesOf
 from keras_syncbn._optimizer.notes import Notes
 from keras_syncbn._statistics.channels import Channels
@@ -14,9 +15,10 @@ from keras_syncbn._statistics.ownership import Owner
 from keras_syncbn._tracing import run_shared
 
 _NAME = "warm_up"
-# No checksum is a fraction, so a layer with one of these pairs is decided at its next update.
-# Nothing is known of a layer if the optimizer is new, or comes from a file of format 3.
-_UNKNOWN, _UNDECIDED = (-1.0, 0.5), (0.0, 0.5)
+# No checksum is a fraction, so a layer with this pair is decided at its next update.
+_UNDECIDED = 0.0, 0.5
+# A layer with this one comes from a file of format 3, where all warmed up from the first update.
+_FROM_FORMAT_3 = -1.0, 0.5
 # After this many updates, t / (t + 9) is 1. Trained statistics count as that old.
 _OLD = 2.0**60
 
@@ -28,14 +30,13 @@ class WarmUp:
     loaded or set them, in whatever way, and then the layer is decided anew.
     """
 
-    def __init__(self, notes: Notes) -> None:
-        self._notes, self._layers = notes, JoinedLayers([])
+    def __init__(self, optimizer: Optimizer, notes: Notes) -> None:
+        self._optimizer, self._notes, self._layers = optimizer, notes, JoinedLayers([])
         self._variable: tf.Variable | None = None
         self._initial = np.zeros((2, 0))  # the layers' initial means and variances, side by side
-        self._at_first_sight = _UNKNOWN
 
     def __reduce__(self) -> tuple[object, ...]:
-        return WarmUp, (self._notes,)
+        return WarmUp, (self._optimizer, self._notes)
 
     def follow(self, layers: Sequence[Owner]) -> None:
         """Takes these layers in this order, and keeps what is noted for them."""
@@ -50,21 +51,37 @@ class WarmUp:
         strategy = _compat.strategy_of(_compat.layers.raw(layers[0].moving_mean))
         self._layers = JoinedLayers(list(layers))
         self._initial = np.concatenate(list(map(_initial_values, layers)), -1)
-        default = [_UNKNOWN if layer.momentum_warmup else _UNDECIDED for layer in layers]
-        self._variable = self._notes.add(_NAME, np.array(default), strategy)
-        if self._at_first_sight == _UNDECIDED:
+        self._variable = self._notes.add(
+            _NAME, np.array([_UNDECIDED] * len(layers)), strategy, self._belongs_in_checkpoint
+        )
+        if noted:
             self._notes.set(_NAME, [noted.get(layer, _UNDECIDED) for layer in layers])
-        self._at_first_sight = _UNDECIDED
 
     def include(self, layers: Sequence[Owner]) -> None:
-        """Adds any of these layers that the optimizer was not built on."""
+        """Readies a step for these layers, on some of which the optimizer may not be built."""
         self.follow(list(dict.fromkeys([*self._layers.layers, *layers])))
+        # A checkpoint tells nobody that it has been restored, so the next step looks.
+        if self._has_checkpoint_of_format_3() and not self._notes.has_changed(_NAME):
+            self.go_on_from_format_3()
 
-    def reopen(self) -> None:
-        """Has each layer decided at its next update, however many the optimizer has made."""
-        self._at_first_sight = _UNDECIDED
-        if self._variable is not None:
-            self._notes.set(_NAME, [_UNDECIDED] * len(self._layers.layers))
+    def go_on_from_format_3(self) -> None:
+        """Has the layers with `momentum_warmup` count on from the optimizer's `iterations`."""
+        if layers := self._layers.layers:
+            self._notes.set(
+                _NAME, [_FROM_FORMAT_3 if o.momentum_warmup else _UNDECIDED for o in layers]
+            )
+
+    def _has_checkpoint_of_format_3(self) -> bool:
+        """Such a one has the optimizer and no note. Unlike a stock one, it has the carriers."""
+        restore = _compat.latest_restore(self._optimizer)
+        carriers = (_compat.latest_restore(layer.carrier) for layer in self._layers.layers)
+        return restore > _compat.latest_restore(self._variable) and restore in carriers
+
+    def _belongs_in_checkpoint(self) -> bool:
+        """Without the note, a checkpoint of a running optimizer would be taken for format 3."""
+        with tf.init_scope():
+            has_run = self._optimizer.iterations.numpy() > 0
+        return self.is_asked_for and has_run and not self._has_checkpoint_of_format_3()
 
     @contextlib.contextmanager
     def updating(self, iterations: tf.Tensor | None) -> Iterator[UpdatesOf | None]:
@@ -109,8 +126,7 @@ def _counts(
 ) -> tf.Tensor:
     counts, checksums = tf.unstack(noted, axis=1)
     finished = tf.cast(iterations, tf.float64)
-    # In format 3, every layer warmed up from the optimizer's first update.
-    is_older = counts < 0
+    is_older = tf.equal(counts, _FROM_FORMAT_3[0])
     goes_on = (finished > 0) & (is_older | tf.equal(checksums, _checksums(channels, statistics)))
     counts = tf.where(goes_on, tf.where(is_older, finished, counts), _OLD)
     return counts * _has_moved(channels, statistics, initial)

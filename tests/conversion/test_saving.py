@@ -56,6 +56,13 @@ def test_files_of_every_release_open(release, kind):
     h.assert_close(model.get_weights(), list(np.load(directory / "final.npz").values()))
 
 
+def test_a_released_checkpoint_lacks_nothing_that_the_optimizer_expects():
+    model = saved.start_prepared(0)
+    model.optimizer.build(model.trainable_weights)
+    status = tf.train.Checkpoint(model=model).read(str(RELEASES["0.3.0"][0] / "checkpoint"))
+    status.expect_partial().assert_existing_objects_matched()
+
+
 @h.keras_3_only
 def test_a_pickle_of_an_earlier_release_opens():
     directory, _ = RELEASES["0.2.0"]

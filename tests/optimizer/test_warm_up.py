@@ -142,3 +142,21 @@ def test_the_initial_values_are_the_layers_own():
 def test_one_value_in_a_channel_moves_at_the_plain_momentum():
     rows = [x[:1] for x in BATCHES]
     check(train(prepared(stock()), rows), *[moved(FRESH, rows)] * 2)
+
+
+@pytest.mark.parametrize("saved_again", [False, True])
+def test_a_stock_runs_checkpoint_does_not_warm_up(saved_again, tmp_path):
+    (model := load(stock())).compile(keras.optimizers.SGD(0.0, momentum=0.5), "mse")
+    train(model, BATCHES[:2])
+    expected = [moved(model.get_layer(n).get_weights()[2:], BATCHES[2:]) for n in ("old", "new")]
+    for name in ["stock", "prepared"][: 1 + saved_again]:
+        path = tf.train.Checkpoint(model=model).write(str(tmp_path / name))
+        tf.train.Checkpoint(model=(model := prepared(stock()))).read(path).expect_partial()
+        model.optimizer.build(model.trainable_weights)
+    check(train(model, BATCHES[2:]), *expected)
+
+
+def test_setting_the_iterations_does_not_either():
+    model = prepared(load(stock()))
+    model.optimizer.iterations.assign(5)
+    check(train(model, BATCHES), moved(TRAINED, BATCHES), moved(FRESH, BATCHES, 0))

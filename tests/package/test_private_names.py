@@ -55,6 +55,8 @@ def stock_objects():
     yield tf.ones(1), "_id"
     yield tf.__internal__.tracking.Trackable(), "_lookup_dependency _track_trackable"
     yield tf.__internal__.tracking.Trackable(), "_trackable_children"
+    (restored := tf.Variable(0))._maybe_initialize_trackable()
+    yield restored, "_self_update_uid"
     saving = _compat.selection.internal("saving.saving_lib")
     yield saving, "_load_container_state _load_state _save_container_state _save_state"
     yield distribute_lib, "_get_default_replica_context"
