@@ -94,3 +94,21 @@ def test_a_maximum_under_onednn():
         "h.assert_close(gradients(maximum, True), gradients(maximum, False), 1e-4)"
     )
     h.run_python("-c", program, TF_ENABLE_ONEDNN_OPTS="1", CUDA_VISIBLE_DEVICES="")
+
+
+@pytest.mark.filterwarnings("ignore:.*saves no memory")
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_maximum_behind_a_fused_activation_under_xla(recompute):
+    def update(jit, prepare):
+        keras.utils.set_random_seed(0)
+        stack = [layers.Conv2D(4, 3), layers.BatchNormalization(), layers.Activation("swish")]
+        stack += [layers.Lambda(lambda x: x - tf.reduce_max(x, -1, keepdims=True))]
+        stack += [layers.Lambda(lambda x: x + tf.reduce_min(x, (1, 2), keepdims=True))]
+        stack += [layers.GlobalMaxPooling2D(), layers.Dense(3)]
+        model = prepare(keras.Sequential([keras.Input((8, 8, 3), len(X)), *stack]))
+        model.compile(keras.optimizers.SGD(1.0), "mse", jit_compile=jit)
+        model.train_on_batch(X, X[:, 0, 0])
+        return model.layers[0].get_weights()
+
+    ours = update(True, lambda model: ksb.prepare(model, recompute=recompute))
+    h.assert_close(ours, update(False, lambda model: model), 1e-4)
