@@ -19,7 +19,7 @@ from keras_syncbn._layer.layer import BatchNormReplica
 from keras_syncbn._optimizer.updater import Updater
 from keras_syncbn._optimizer.wrapper import wrap_optimizer
 from keras_syncbn._statistics import delivery
-from keras_syncbn._turns.turns import keep_apart
+from keras_syncbn._turns.turns import checked_results, keep_apart
 
 
 class WrappedModelMixin(_compat.models.TrainingHooks):
@@ -69,19 +69,19 @@ class WrappedModelMixin(_compat.models.TrainingHooks):
                 stack.enter_context(
                     updater.weighted(functools.partial(loss_weights.weight_of, sizes))
                 )
-            return super().train_step(data)
+            return checked_results(super().train_step(data))
 
     @tf.autograph.experimental.do_not_convert
     def test_step(self, data: Nest) -> Nest:
         keep_apart(self)
         with _compiling(self), loss_weights.in_step(self, data):
-            return super().test_step(data)
+            return checked_results(super().test_step(data))
 
     @tf.autograph.experimental.do_not_convert
     def predict_step(self, data: Nest) -> Nest:
         keep_apart(self)
         with _compiling(self):
-            return _compat.tf_internals.with_autograph(super().predict_step)(data)
+            return checked_results(_compat.tf_internals.with_autograph(super().predict_step)(data))
 
     def compute_loss(self, *args: Any, **kwargs: Any) -> tf.Tensor:
         targets = args[1] if len(args) > 1 else kwargs.get("y")

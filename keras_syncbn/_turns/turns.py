@@ -17,7 +17,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_syncbn import _compat, _step
-from keras_syncbn._compat import Layer, tf_internals
+from keras_syncbn._compat import Layer, Nest, tf_internals
 from keras_syncbn._turns import attributes
 from keras_syncbn._turns.attributes import Attributes
 
@@ -46,6 +46,13 @@ def keep_apart(*layers: Layer) -> None:
         tf_internals.watch_ops_of_thread(functools.partial(_check_reads, weakref.ref(run), place))
     for layer in layers:
         vars(context)["_syncbn_run"].meet(place, layer)
+
+
+def checked_results(results: Nest) -> Nest:
+    """Returns a step's results, or raises if any of them is another replica's tensor."""
+    if run := getattr(tf.distribute.get_replica_context(), "_syncbn_run", None):
+        run.check_reads(_step.local_replica(), tf_internals.tensors_among(results))
+    return results
 
 
 @dataclasses.dataclass
@@ -215,7 +222,7 @@ def _mixed_up(place: int, tensor: str) -> ValueError:
     return ValueError(
         f"Replica {place} would read {tensor}, which belongs to another replica. The replicas "
         "share the model's Python objects, and take turns wherever a layer, a loss or the "
-        "optimizer communicates. Return the tensor from `call`, or pass it to `add_loss`, or "
-        "keep it in an attribute of your own layer or model. Each call must give that attribute a "
-        "new tensor, list or dict first: start a sum from `tf.zeros(())`, and not from 0.0."
+        "optimizer communicates. Return the tensor from `call`, or pass it to `add_loss`, or keep "
+        "it in an attribute of a layer or model of your own class. Each call must first give that "
+        "attribute a new tensor, list or dict: start a sum from `tf.zeros(())`, and not from 0.0."
     )

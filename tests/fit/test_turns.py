@@ -157,6 +157,23 @@ def test_a_tensor_that_cannot_be_kept_apart_is_named(cls, eagerly):
     h.assert_close(one_update(lambda: [unit(), MeanSquare(), Norm()], MODES[0]), [5, 10])
 
 
+def test_a_step_cannot_return_another_replicas_tensor():
+    class Returning(Outside):
+        def take(self):
+            return tf.zeros(())
+
+        def call(self, x, training=None):
+            y = super().call(x, training)
+            self.read = [Outside.hidden]
+            return y
+
+        def train_step(self, data):
+            return super().train_step(data) | {"hidden": self.read[0]}
+
+    with pytest.raises(ValueError, match="another replica"):
+        one_update(lambda: [unit(), Norm()], {"synchronized": True}, False, Returning)
+
+
 class AfterTheLoss(OnStack):
     """Is right with stock Keras, whose replicas take no turn before the optimizer's."""
 
