@@ -4,7 +4,7 @@ Keras drops the whole state of an optimizer whose file has another number of var
 out of that list, so the state still goes to and from stock optimizers and earlier releases.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -17,27 +17,16 @@ class Notes:
     """Holds named variables. One that still has its default value is not saved."""
 
     def __init__(self) -> None:
-        self.checkpointed = _compat.Checkpointed(self._for_checkpoint)
+        self.checkpointed = _compat.Checkpointed(self._changed)
         self._variables: dict[str, tf.Variable] = {}
         self._defaults: dict[str, np.ndarray] = {}
-        self._is_wanted: dict[str, Callable[[], bool]] = {}
         self._early: dict[str, np.ndarray] = {}  # values that were loaded before their variables
 
     def __reduce__(self) -> tuple[object, ...]:
         return Notes, (), {"_early": self.values()}
 
-    def add(
-        self,
-        name: str,
-        default: np.ndarray,
-        strategy: tf.distribute.Strategy,
-        is_wanted: Callable[[], bool] = lambda: False,
-    ) -> tf.Variable:
-        """Makes a variable on all replicas, in place of any other of that name.
-
-        `is_wanted` says whether a checkpoint is to hold even its default value.
-        """
-        self._is_wanted[name] = is_wanted
+    def add(self, name: str, default: np.ndarray, strategy: tf.distribute.Strategy) -> tf.Variable:
+        """Makes a variable on all replicas, in place of any other of that name."""
         value = self._early.pop(name, default)
         with tf.init_scope(), _compat.scope_of(strategy):
             initial = value if value.shape == default.shape else default
@@ -60,9 +49,7 @@ class Notes:
 
     def values(self) -> dict[str, np.ndarray]:
         """Returns what is to be saved."""
-        return self._early | {
-            name: self.get(name) for name in filter(self.has_changed, self._variables)
-        }
+        return self._early | {name: self.get(name) for name in self._changed()}
 
     def load(self, values: Mapping[str, Any]) -> None:
         """Takes what `values` has returned. Whatever that lacks gets its default."""
@@ -74,6 +61,5 @@ class Notes:
     def has_changed(self, name: str) -> bool:
         return not np.array_equal(self.get(name), self._defaults[name])
 
-    def _for_checkpoint(self) -> dict[str, tf.Variable]:
-        names = (n for n in self._variables if self.has_changed(n) or self._is_wanted[n]())
-        return {name: self._variables[name] for name in names}
+    def _changed(self) -> dict[str, tf.Variable]:
+        return {name: self._variables[name] for name in filter(self.has_changed, self._variables)}

@@ -51,9 +51,7 @@ class WarmUp:
         strategy = _compat.strategy_of(_compat.layers.raw(layers[0].moving_mean))
         self._layers = JoinedLayers(list(layers))
         self._initial = np.concatenate(list(map(_initial_values, layers)), -1)
-        self._variable = self._notes.add(
-            _NAME, np.array([_UNDECIDED] * len(layers)), strategy, self._belongs_in_checkpoint
-        )
+        self._variable = self._notes.add(_NAME, np.array([_UNDECIDED] * len(layers)), strategy)
         if noted:
             self._notes.set(_NAME, [noted.get(layer, _UNDECIDED) for layer in layers])
 
@@ -72,16 +70,10 @@ class WarmUp:
             )
 
     def _has_checkpoint_of_format_3(self) -> bool:
-        """Such a one has the optimizer and no note. Unlike a stock one, it has the carriers."""
+        """Such a one has the optimizer but no notes. Unlike a stock one, it has the carriers."""
         restore = _compat.latest_restore(self._optimizer)
         carriers = (_compat.latest_restore(layer.carrier) for layer in self._layers.layers)
-        return restore > _compat.latest_restore(self._variable) and restore in carriers
-
-    def _belongs_in_checkpoint(self) -> bool:
-        """Without the note, a checkpoint of a running optimizer would be taken for format 3."""
-        with tf.init_scope():
-            has_run = self._optimizer.iterations.numpy() > 0
-        return self.is_asked_for and has_run and not self._has_checkpoint_of_format_3()
+        return restore > _compat.latest_restore(self._notes.checkpointed) and restore in carriers
 
     @contextlib.contextmanager
     def updating(self, iterations: tf.Tensor | None) -> Iterator[UpdatesOf | None]:

@@ -98,6 +98,7 @@ class _OptimizerMixin(_compat.Mixin):
         self.__dict__["_syncbn"] = Updater(self)
         super().__init__(*args, **kwargs)
         _share_with_inner(self)
+        self._syncbn.notes.checkpointed.attach_to(self)
         self._syncbn.configure(**options)
 
     @tf.autograph.experimental.do_not_convert
@@ -212,6 +213,7 @@ def _wrap_instance(optimizer: Optimizer, **options: Any) -> Any:
         updater.build(variables)
         updater.resume(pending, held)
         _share_with_inner(optimizer)
+        optimizer._syncbn.notes.checkpointed.attach_to(optimizer)
     optimizer._syncbn.configure(**options)
     return optimizer
 
