@@ -219,3 +219,31 @@ def test_a_copy_has_the_adapted_bins():
     (bins := keras.layers.Discretization(num_bins=4)).adapt(X)
     model = ksb.prepare(keras.Sequential([keras.Input((3,)), bins]))
     h.assert_close([ksb.revert(model, copy=True)(X)], [model(X)], 0)
+
+
+@h.keras_3_only
+def test_held_gradients_keep_their_loss_scale_factor():
+    def run(prepare):
+        model = models.small()
+        model.compile(keras.optimizers.SGD(0.1, loss_scale_factor=64, **ACCUMULATING), "mse")
+        fit(model, X[:4], 4)
+        fit(prepare(model), X[4:8], 4)
+        return model.layers[0].get_weights()
+
+    h.assert_close(run(ksb.prepare), run(lambda model: model))
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_a_checkpoint_straight_after_prepare_resumes_exactly(scaled, tmp_path):
+    def start():
+        model, optimizer = models.small(), keras.optimizers.SGD(0.1, 0.5, **ACCUMULATING)
+        scaler = keras.mixed_precision.LossScaleOptimizer
+        model.compile(scaler(optimizer, initial_scale=8.0) if scaled else optimizer, "mse")
+        return model
+
+    fit(model := start(), X[:12], 4)
+    path = tf.train.Checkpoint(model=ksb.prepare(model)).write(str(tmp_path / "run"))
+    resumed = ksb.prepare(start())
+    resumed.optimizer.build(resumed.trainable_weights)
+    tf.train.Checkpoint(model=resumed).read(path).expect_partial()
+    h.assert_close(trained_on(resumed), trained_on(model), 1e-6)

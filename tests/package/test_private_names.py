@@ -79,7 +79,7 @@ def stock_objects():
         yield layer.gamma, "_initialize _path _value"
         yield optimizer, "_accumulated_gradients _all_reduce_sum_gradients _distribution_strategy"
         yield optimizer, "_iterations _learning_rate _model_variables_moving_average"
-        yield optimizer, "_track_variable _untrack_variable _trainable_variables"
+        yield optimizer, "_track_variable _tracker _trainable_variables"
         yield optimizer, "_get_current_learning_rate _trainable_variables_indices _variables"
         yield model, "_compile_config _compile_loss _compile_metrics _distribute_strategy"
         yield model, "_loss_tracker _make_function"

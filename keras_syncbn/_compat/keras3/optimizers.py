@@ -123,6 +123,11 @@ class _ScalerHooks(Mixin):
             variable.assign(store[str(place)])
         return None
 
+    def _trackable_children(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """A checkpoint pairs this list by position, and a stock scaler's lacks the statistics."""
+        children = super()._trackable_children(*args, **kwargs)
+        return {name: child for name, child in children.items() if name != "_trainable_variables"}
+
     def check_finite(self, grads: Sequence[Any]) -> tf.Tensor:
         return self._syncbn.loss_scaling.all_finite(super().check_finite(grads))
 
@@ -223,7 +228,16 @@ def was_just_loaded(variable: Variable) -> bool:
 
 def stop_saving(optimizer: Optimizer, name: str, variable: Variable) -> None:
     """Undoes `save_with`."""
-    optimizer._untrack_variable(variable)
+    _untrack(optimizer, [variable])
+
+
+def _untrack(optimizer: Optimizer, variables: Iterable[Variable]) -> None:
+    """Gives the optimizer a new list, as a checkpoint refuses one that has lost an element."""
+    dropped, tracker = set(map(id, variables)), optimizer._tracker
+    kept = tf.__internal__.tracking.wrap([v for v in optimizer._variables if id(v) not in dropped])
+    vars(optimizer)["_variables"] = optimizer._track_trackable(kept, "_variables", overwrite=True)
+    tracker.config["variables"] = tracker.config["variables"][0], kept
+    tracker.stored_ids["variables"] -= dropped
 
 
 def take_over(optimizer: Optimizer) -> tuple[list[Any], int, Pairs]:
@@ -234,9 +248,8 @@ def take_over(optimizer: Optimizer) -> tuple[list[Any], int, Pairs]:
     """
     if optimizer.built and _was_refused(optimizer):
         # A trace that was given up leaves the variables that it made uninitialized.
-        for slot in list(optimizer._variables):
-            if slot is not optimizer._iterations and slot is not optimizer._learning_rate:
-                optimizer._untrack_variable(slot)
+        own = id(optimizer._iterations), id(optimizer._learning_rate)
+        _untrack(optimizer, [slot for slot in optimizer._variables if id(slot) not in own])
         optimizer._trainable_variables_indices, optimizer.built = {}, False
     if not optimizer.built or isinstance(optimizer, LossScaler):
         return [], 0, []
@@ -254,10 +267,11 @@ def take_over(optimizer: Optimizer) -> tuple[list[Any], int, Pairs]:
     )
     optimizer._iterations.assign(updates)
     held = list(zip(optimizer._accumulated_gradients, variables))
-    for accumulator, _ in held:
-        optimizer._untrack_variable(accumulator)
+    _untrack(optimizer, optimizer._accumulated_gradients)
     del optimizer._accumulated_gradients
-    return variables, pending, [(a.value, v) for a, v in held if owner_of(v) is None]
+    # Keras divides by this factor before it accumulates, and a wrapped optimizer afterwards.
+    factor = optimizer.loss_scale_factor or 1
+    return variables, pending, [(a.value * factor, v) for a, v in held if owner_of(v) is None]
 
 
 def _was_refused(optimizer: Optimizer) -> bool:
