@@ -15,7 +15,7 @@ def frames() -> Iterator[FrameType]:
         yield frame
 
 
-def calling_instance(kind: type, method: str | None = None) -> Any:
+def calling_instance(kind: type | tuple[type, ...], method: str | None = None) -> Any:
     """Returns the innermost object of this kind that has a method on the stack, or None."""
     return next((frame.f_locals["self"] for frame in _methods_of(kind, method)), None)
 
@@ -26,7 +26,7 @@ def gradient_sources() -> list[object] | None:
     return next(map(tf.nest.flatten, asked), None)
 
 
-def _methods_of(kind: type, name: str | None) -> Iterator[FrameType]:
+def _methods_of(kind: type | tuple[type, ...], name: str | None) -> Iterator[FrameType]:
     named = (frame for frame in frames() if name in (None, frame.f_code.co_name))
     methods = (frame for frame in named if "self" in frame.f_code.co_varnames)
     return (frame for frame in methods if isinstance(frame.f_locals.get("self"), kind))

@@ -198,7 +198,7 @@ class _Run:
             everything = attributes.kept_on(self._users_layers).values()
             holders = [kept for kept in everything if serial in kept.tensors]
             beside_own = any(place in map(self._owner, kept.tensors) for kept in holders)
-            if owner > place or beside_own:
+            if (owner > place or beside_own) and not _is_optimizers_own(tensor):
                 where = "".join(f" in {kept}" for kept in holders[:1])
                 raise _mixed_up(place, f"the tensor {_describe(tensor)}{where}")
             self._read_by_others.add(serial)
@@ -207,6 +207,12 @@ class _Run:
 def _check_reads(run: weakref.ref[_Run], place: int, tensors: Sequence[tf.Tensor]) -> None:
     if alive := run():
         alive.check_reads(place, tensors)
+
+
+def _is_optimizers_own(tensor: tf.Tensor) -> bool:
+    """Keras 2's legacy Nadam keeps a value on itself across a turn, the same for all replicas."""
+    optimizer = _compat.call_stack.calling_instance(_compat.optimizers.OPTIMIZERS)
+    return optimizer is not None and any(value is tensor for value in vars(optimizer).values())
 
 
 def _losses_of(layers: Iterable[Layer]) -> dict[int, list[tf.Tensor]]:
