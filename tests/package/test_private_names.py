@@ -97,7 +97,7 @@ def stock_objects():
             keras.mixed_precision.LossScaleOptimizer(inner)
             yield inner, "_is_wrapped_by_loss_scale_optimizer"
         yield layer, "_data_format _flatten_layers _get_training_value _param_shape"
-        yield layer, "_trainable_weights _non_trainable_weights _eager_losses _set_training_mode"
+        yield layer, "_trainable_weights _non_trainable_weights _eager_losses _get_input_masks"
         yield optimizer, "_built _variables"
         yield legacy, "_aggregate_gradients _compute_gradients _create_all_weights"
         yield legacy, "_track_trackable _weights"

@@ -124,7 +124,7 @@ def stock_optimizer_is_asking(layer: Layer) -> bool:
 
 def before_each_call(hook: Callable[[Layer], None]) -> contextlib.AbstractContextManager[None]:
     """Within this, `hook` is given each layer that is called, before its `call` runs."""
-    return hooks.before_method("_set_training_mode", hook)
+    return hooks.before_method("_get_input_masks", hook)
 
 
 def shared_losses(layer: Layer) -> list[tf.Tensor]:
