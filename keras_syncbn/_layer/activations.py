@@ -31,6 +31,9 @@ class Activation:
         relus = keras.activations.relu, tf.nn.relu
         return self.function in relus and self.arguments in ((), (0, None, 0))
 
+    def is_piecewise_linear(self) -> bool:
+        return "relu" in self.function.__name__
+
     def gradient(self, values: tf.Tensor, upstream: tf.Tensor) -> tf.Tensor:
         return tf.gradients(self(values), values, upstream)[0]
 

@@ -38,11 +38,15 @@ def activate(inputs: tf.Tensor, activation: Activation) -> tf.Tensor | None:
     found = _find_output(inputs)
     if found is None or tf_internals.have_tangents([inputs]):
         return None
+    # XLA may repeat a smooth activation for each reader, and round it differently each time. The
+    # gradient of a maximum would then find no value that equals it. XLA fuses the plain ops itself.
+    if tf_internals.in_xla() and not activation.is_piecewise_linear():
+        return None
     output, residual = found
     if residual is not None and inputs.shape[0] is None:
         output, residual = _with_equal_rows(inputs, output, residual)
     tail = kernels.Tail(activation, None if residual is None else _folded(output.layout, residual))
-    z = output.layout.carry_on(_computed_once(output.compute(tail)), output.affine.beta)
+    z = output.layout.carry_on(output.compute(tail), output.affine.beta)
 
     def backward(dz: tf.Tensor) -> tf.Tensor:
         dz = tf.convert_to_tensor(dz)
@@ -60,18 +64,6 @@ def activate(inputs: tf.Tensor, activation: Activation) -> tf.Tensor | None:
         return dy
 
     return gradients.with_gradient(z, [inputs], backward)
-
-
-def _computed_once(z: tf.Tensor) -> tf.Tensor:
-    """Keeps XLA from computing the result anew for each reader, each time with other rounding.
-
-    The gradient of a maximum would then find no value that equals it.
-    """
-    if not tf_internals.in_xla():
-        return z
-    (held,) = tf_internals.optimization_barrier(z)
-    held.set_shape(z.shape)
-    return tf.stop_gradient(held)
 
 
 def _second_order(
