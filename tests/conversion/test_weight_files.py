@@ -87,6 +87,10 @@ def test_a_backbone_takes_a_stock_backbones_file(tmp_path):
 
 
 @h.keras_3_only
+@pytest.mark.skipif(
+    h.KERAS_3 and keras.version().startswith("3.10."),
+    reason="Keras 3.10 cannot read a layer whose weights lie in two shards",
+)
 def test_sharded_files_go_both_ways(tmp_path):
     path, kinds = tmp_path / "model.weights.json", [ksb.prepare, lambda model: model]
     for make_source, make_target in (kinds, kinds[::-1]):
