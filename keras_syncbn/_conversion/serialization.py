@@ -60,12 +60,12 @@ class _RecordsConversions(_compat.Mixin):
                 each for each in _base_classes(self) if each[1] in _compat.models.TRANSPARENT
             ]
         save = self._syncbn_base.save
-        with _with_classes(classes):
+        with swapping.with_classes(classes):
             return save(self, filepath, *args, **kwargs)
 
     def _save_to_preset(self, *args: Any, **kwargs: Any) -> object:
         """KerasHub loads only a preset that names its own classes, so it gets the stock ones."""
-        with _with_classes(_base_classes(self)):
+        with swapping.with_classes(_base_classes(self)):
             return self.save_to_preset(*args, **kwargs)
 
     def build_from_config(self, config: Config) -> None:
@@ -171,7 +171,7 @@ def _saving_h5(model: Model) -> Iterator[None]:
     classes = [(model, _named(own, name))] if base_class(model) is not own else []
     changed = any(isinstance(part, BatchNormReplica | _RecordsConversions) for part in parts)
     inner = [part for part in parts[1:] if changed and isinstance(part, keras.Model)]
-    with _with_classes(classes), _compat.files.in_h5_style(inner):
+    with swapping.with_classes(classes), _compat.files.in_h5_style(inner):
         yield
 
 
@@ -181,16 +181,6 @@ _compat.files.around_h5(_saving_h5)
 def _base_classes(model: Model) -> list[tuple[Layer, type]]:
     marked = (part for part in layer_search.all_layers(model) if base_class(part) is not type(part))
     return [(part, base_class(part)) for part in marked]
-
-
-@contextlib.contextmanager
-def _with_classes(classes: list[tuple[Layer, type]]) -> Iterator[None]:
-    """Within this, each of these containers has the class that it is paired with."""
-    with contextlib.ExitStack() as stack:
-        for container, cls in classes:
-            stack.callback(_compat.layers.set_class, container, type(container))
-            _compat.layers.set_class(container, cls)
-        yield
 
 
 def _restore(container: Layer, record: Config) -> Layer:

@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import tensorflow as tf
 
@@ -106,6 +106,16 @@ def to_stock(layer: Layer) -> None:
     layer.virtual_batch_size = None
     _compat.layers.set_class(layer, Stock)
     _compat.layers.rebind_build(layer)
+
+
+@contextlib.contextmanager
+def with_classes(classes: Iterable[tuple[Layer, type]]) -> Iterator[None]:
+    """Within this, each of these layers or models has the class that it is paired with."""
+    with contextlib.ExitStack() as stack:
+        for layer, cls in classes:
+            stack.callback(_compat.layers.set_class, layer, type(layer))
+            _compat.layers.set_class(layer, cls)
+        yield
 
 
 @contextlib.contextmanager

@@ -6,12 +6,12 @@ the stock one's name. Files up to format 3 have our own name, and the layers tak
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-from keras_syncbn import _compat
 from keras_syncbn._compat import Layer, keras
 from keras_syncbn._compat.files import Entry, around
+from keras_syncbn._conversion import swapping
 from keras_syncbn._layer.layer import BatchNormReplica
 from keras_syncbn._optimizer.updater import Updater
 
@@ -48,15 +48,10 @@ def _own_class(layer: object) -> type:
     return vars(type(layer)).get("_syncbn_renamed", type(layer))
 
 
-@contextlib.contextmanager
-def _named(layers: Iterable[Layer], namesake: type | None) -> Iterator[None]:
+def _named(layers: list[Layer], namesake: type | None) -> contextlib.AbstractContextManager[None]:
     """Within this, the layers' classes have the name of `namesake`, or else their own."""
-    with contextlib.ExitStack() as stack:
-        for layer in layers:
-            stack.callback(_compat.layers.set_class, layer, type(layer))
-            own = _own_class(layer)
-            _compat.layers.set_class(layer, _renamed(own, (namesake or own).__name__))
-        yield
+    renamed = (_renamed(own, (namesake or own).__name__) for own in map(_own_class, layers))
+    return swapping.with_classes(zip(layers, renamed))
 
 
 @functools.cache
