@@ -138,7 +138,7 @@ def _apply_rule(
     origin: tf.Tensor,
     sums: tf.Tensor,
 ) -> list[tf.Tensor]:
-    layer = channels.repeat(range(len(channels.sizes))).astype(np.int32)
+    layer = channels.layer_of_each()
     per_channel = Settings(
         *(tf.gather(s, layer) if tf.is_tensor(s) else channels.repeat(s) for s in settings)
     )

@@ -18,6 +18,10 @@ class Channels:
         """Turns a value for each layer into a value for each channel."""
         return np.repeat(list(values), self.sizes)
 
+    def layer_of_each(self) -> tf.Tensor:
+        """Returns for each channel the place of its layer."""
+        return tf.constant(self.repeat(range(len(self.sizes))), tf.int32)
+
     def join(self, tensors: Sequence[Any]) -> tf.Tensor:
         """Joins tensors or variables, in float64."""
         dtype = _widest(tensors)
@@ -34,13 +38,13 @@ class Channels:
         """Tells each channel whether the condition holds in all channels of its layer."""
         if len(self.sizes) == 1:
             return tf.reduce_all(holds, keepdims=True)
-        layer = tf.constant(self.repeat(range(len(self.sizes))), tf.int32)
+        layer = self.layer_of_each()
         least = tf.math.unsorted_segment_min(tf.cast(holds, tf.float32), layer, len(self.sizes))
         return tf.gather(least, layer) > 0
 
     def sum_by_layer(self, rows: tf.Tensor) -> tf.Tensor:
         """Returns for each layer the sum of all rows over its channels."""
-        layer = tf.constant(self.repeat(range(len(self.sizes))), tf.int32)
+        layer = self.layer_of_each()
         return tf.math.unsorted_segment_sum(tf.reduce_sum(rows, 0), layer, len(self.sizes))
 
     def first_in_layer(self, values: tf.Tensor) -> tf.Tensor:
