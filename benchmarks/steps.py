@@ -13,7 +13,7 @@ import tf_keras
 
 import keras_syncbn as ksb
 from benchmarks import classifiers, networks, profiling, timing
-from tests.helpers.collectives import Counter
+from benchmarks.collectives import Counter
 
 SGD = ksb.wrap_optimizer(keras.optimizers.SGD)
 

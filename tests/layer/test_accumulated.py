@@ -5,10 +5,10 @@ import pytest
 import tensorflow as tf
 
 import keras_syncbn as ksb
+from benchmarks.collectives import Counter
 from tests.helpers import harness as h
 from tests.helpers import reference, saved
 from tests.helpers.accumulated_fit import STEPS, X, start, train
-from tests.helpers.collectives import Counter
 from tests.helpers.harness import keras
 from tests.helpers.one_layer import BETA, GAMMA, make
 

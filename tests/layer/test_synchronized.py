@@ -5,9 +5,9 @@ import pytest
 import tensorflow as tf
 
 import keras_syncbn as ksb
+from benchmarks.collectives import Counter
 from tests.helpers import harness as h
 from tests.helpers import reference
-from tests.helpers.collectives import Counter
 from tests.helpers.one_layer import BETA, GAMMA, flatten, make
 
 SHAPES = [(3, 3, 3), (0, 2, 3), (1, 3, 3), (2, 3, 3)]

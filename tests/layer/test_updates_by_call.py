@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import keras_syncbn as ksb
+from benchmarks.collectives import Counter
 from tests.helpers import harness as h
 from tests.helpers import reference
-from tests.helpers.collectives import Counter
 from tests.helpers.harness import keras
 
 

@@ -5,9 +5,9 @@ import pytest
 import tensorflow as tf
 
 import keras_syncbn as ksb
+from benchmarks.collectives import Counter
 from tests.helpers import harness as h
 from tests.helpers import reference
-from tests.helpers.collectives import Counter
 from tests.helpers.harness import keras
 from tests.helpers.optimizers import fit_loss, step_on_pieces, weights
 

@@ -7,9 +7,9 @@ import pytest
 import tensorflow as tf
 
 import keras_syncbn as ksb
+from benchmarks.collectives import Counter
 from tests.helpers import harness as h
 from tests.helpers import reference
-from tests.helpers.collectives import Counter
 from tests.helpers.harness import keras
 
 Scaler = keras.mixed_precision.LossScaleOptimizer

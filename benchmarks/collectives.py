@@ -1,4 +1,4 @@
-"""Counts the collectives that really run. The benchmarks use it too."""
+"""Counts the collectives that really run. The tests use it too."""
 
 import contextlib
 from unittest import mock
