@@ -106,21 +106,36 @@ def decode(
         passes: For each layer, how many backward passes it has seen. See `_count_calls`.
         narrow: For each layer, whether its payload was float32.
     """
-    marker = rows[0] * (1 / (_MARKER * _UNIT))
-    # Dividing by the marker gives the average call, whatever the factor was.
-    average = Payload(*tf.unstack(tf.math.divide_no_nan(rows, marker * _UNIT)))
-    average, precise = _without_drowned_remainders(average)
-    several = tf.equal(marker, tf.round(marker)) & (marker > 1) & (marker <= _MOST_CALLS)
-    between, rounding = _spread_between_calls(average, marker, precise & several)
-    same_mean = channels.all_in_layer(between <= rounding)
-    calls = _count_calls(marker, several, same_mean, channels.repeat(passes))
+    # Every row is a sum over the calls, times any factor that the user has applied. Each call has
+    # added the same marker, so dividing by that row gives the average call, whatever the factor.
+    calls_times_factor = rows[0] * (1 / (_MARKER * _UNIT))
+    average = Payload(*tf.unstack(tf.math.divide_no_nan(rows, calls_times_factor * _UNIT)))
+    average, has_remainders = _without_drowned_remainders(average)
 
-    single = tf.equal(calls, 1)
-    count, mean = _count_and_mean(average, single & channels.repeat(narrow))
-    squares = average.squares + tf.where(single | (between < 0), tf.zeros_like(between), between)
-    altered = _is_altered(rows, average, channels) | (between < -1e3 * rounding)
-    squares = tf.where(altered, tf.constant(np.nan, tf.float64), squares * calls)
-    return Decoded(Moments(count * calls, mean, squares), calls, marker / calls, ~altered)
+    # The number of calls is told from the factor by whether the calls had different means.
+    looks_unscaled = _could_count_several_calls(calls_times_factor)
+    spread, rounding = _spread_between_calls(
+        average, calls_times_factor, has_remainders & looks_unscaled
+    )
+    same_mean = channels.all_in_layer(spread <= rounding)
+    calls = _count_calls(calls_times_factor, looks_unscaled, same_mean, channels.repeat(passes))
+    is_single = tf.equal(calls, 1)
+
+    # The calls' deviations from their common mean are their own, plus the spread between them.
+    count, mean = _count_and_mean(average, is_single & channels.repeat(narrow))
+    true_spread = tf.where(is_single | (spread < 0), tf.zeros_like(spread), spread)
+    squares = (average.squares + true_spread) * calls
+
+    # No sum of true calls has a spread far below zero.
+    altered = _is_altered(rows, average, channels) | (spread < -1e3 * rounding)
+    squares = tf.where(altered, tf.constant(np.nan, tf.float64), squares)
+    moments = Moments(count * calls, mean, squares)
+    return Decoded(moments, calls, factor=calls_times_factor / calls, intact=~altered)
+
+
+def _could_count_several_calls(marker: tf.Tensor) -> tf.Tensor:
+    """Whether the marker is a whole number above 1, as it is for several calls without a factor."""
+    return tf.equal(marker, tf.round(marker)) & (marker > 1) & (marker <= _MOST_CALLS)
 
 
 def _without_drowned_remainders(call: Payload) -> tuple[Payload, tf.Tensor]:
@@ -148,7 +163,11 @@ def _spread_between_calls(
 
 
 def _count_and_mean(average: Payload, single_narrow: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """Scaling has rounded a single call's leading parts, and rounding them again undoes that."""
+    """Returns the count and the mean of the average call.
+
+    A user's factor has changed the last bits of a float32 payload. For a single call they were
+    zero, so rounding them off restores the exact values.
+    """
     leading = tf.stack([average.count, average.origin, average.first])
     leading = tf.where(single_narrow, round_to_bits(leading, _LEADING_BITS), leading)
     count, origin, first = tf.unstack(leading)
@@ -156,7 +175,11 @@ def _count_and_mean(average: Payload, single_narrow: tf.Tensor) -> tuple[tf.Tens
 
 
 def _is_altered(rows: tf.Tensor, average: Payload, channels: Channels) -> tf.Tensor:
-    """Each test is False for a NaN, which comes from the data and is no fault of the loop."""
+    """Whether the rows cannot be those of any calls, however they were scaled.
+
+    That is so if the count is out of range or differs between channels, if the squares are
+    negative, or if there are values without a marker. A NaN passes, as it comes from the data.
+    """
     return (
         (tf.abs(average.count - _MOST_VALUES / 2) > _MOST_VALUES / 2)
         | (tf.abs(average.count - channels.first_in_layer(average.count)) > 1e-3 * average.count)
@@ -168,11 +191,11 @@ def _is_altered(rows: tf.Tensor, average: Payload, channels: Channels) -> tf.Ten
 def _count_calls(
     marker: tf.Tensor, several: tf.Tensor, same_mean: tf.Tensor, passes: np.ndarray
 ) -> tf.Tensor:
-    """Splits the marker, which is the number of calls times the user's factor.
+    """Returns the number of calls, from a marker that is that number times the user's factor.
 
-    `several` says that the marker is a whole number above 1, as it is for several calls without
-    a factor. Calls with different means cannot be one. That leaves one case open: a call that was
-    doubled looks just like two calls with the same mean. The number of backward passes settles it.
+    Calls with different means cannot be one. If the marker could count `several`, it is taken to.
+    That leaves one case open: a call that was doubled looks just like two calls with the same mean.
+    The number of backward passes settles it, and is also the guess for several scaled calls.
     """
     single = same_mean & (~several | (passes == 1))
     guess = tf.constant(np.maximum(passes, 2), tf.float64)
