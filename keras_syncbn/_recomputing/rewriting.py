@@ -5,14 +5,19 @@ up to rounding. No layer is called again.
 """
 
 import bisect
+import collections
 import dataclasses
 import itertools
+from collections.abc import Iterator
 
 import tensorflow as tf
 
 from keras_syncbn._compat import graphs, tf_internals
 from keras_syncbn._recomputing import cuts, selections
 from keras_syncbn._recomputing.activations import ForwardPass, storage, value_inputs, viewed
+
+# The backward pass may use the copies of this many segments at a time.
+_MOST_OPEN_VISITS = 3
 
 
 @tf.RegisterGradient("KerasSyncbnRecomputed")
@@ -24,7 +29,10 @@ def _gradient_of_copy(
 
 
 def _linked(copy: tf.Tensor, original: tf.Tensor) -> tf.Tensor:
-    """Nothing reads the original here, so Grappler and XLA drop that input."""
+    """Returns the copy, with a link to its original that a second-order gradient can follow.
+
+    No op reads the linked original, so Grappler and XLA drop it and it holds no memory.
+    """
     if copy.graph is not original.graph:
         return copy
     with copy.graph.gradient_override_map({"IdentityN": "KerasSyncbnRecomputed"}):
@@ -33,15 +41,16 @@ def _linked(copy: tf.Tensor, original: tf.Tensor) -> tf.Tensor:
 
 @dataclasses.dataclass
 class _Visit:
-    """The backward pass comes to a segment at `start`, and reads these inputs of these ops."""
+    """One stay of the backward pass in a segment, for which the segment is computed again."""
 
-    start: int
+    start: int  # the place, among the later ops, of the first one that needs the copies
     segment: int
+    # These are the ops that are to read a copy, each with the input's place and its tensor.
     reads: list[tuple[tf.Operation, int, tf.Tensor]] = dataclasses.field(default_factory=list)
 
 
 class Rewriter:
-    """`later` are the ops from the first gradient on, in the graph that is being traced."""
+    """Rewrites one forward pass, given its `operations` and the `later` ones of the same graph."""
 
     def __init__(
         self, operations: list[tf.Operation], later: list[tf.Operation], for_xla: bool
@@ -63,7 +72,7 @@ class Rewriter:
         }
 
     def rewrite(self) -> bool:
-        """Returns whether anything is recomputed."""
+        """Adds the copies and points the backward pass at them. Returns whether there are any."""
         visits = self._visits()
         waits = [
             self._made_between(a.start, b.start) for a, b in zip([_Visit(0, 0), *visits], visits)
@@ -71,13 +80,15 @@ class Rewriter:
         last_read = max((self._places[op] for v in visits for op, _, _ in v.reads), default=0)
         for visit, tensors in zip(visits, waits):
             self._recompute(visit, tensors, last_read)
-        # A filter's gradient is off the main path, and holds a large activation until it has run.
+        # Nothing in the backward pass waits for a filter's gradient, so it could run late and
+        # hold a large activation until then. The gradient of the input is made to wait for it.
         for of_filter, of_input in self._siblings.items() if visits and not self._for_xla else ():
             if of_filter.outputs[0].consumers():
                 graphs.run_after(of_input, [of_filter])
         return bool(visits)
 
     def _segment_if_dropped(self, tensor: tf.Tensor) -> int | None:
+        """Returns the segment that makes this tensor and then drops it, or None if it is kept."""
         if (activation := self._forward.activation_of(tensor)) is None:
             return None
         segment = bisect.bisect(self._cuts, activation.made_at)
@@ -111,20 +122,32 @@ class Rewriter:
         return self._segment_if_dropped(tensor)
 
     def _visits(self) -> list[_Visit]:
-        """Branches make the backward pass waver between two segments. A second tape starts anew."""
+        """Groups the reads of dropped activations into visits, in the order of the backward pass.
+
+        Parallel branches make that pass go to and fro between neighbouring segments, and those
+        should not be computed again each time. So a visit stays open until the pass has turned to
+        several other segments. A read after that, as by a second tape, starts a new visit.
+        """
         visits: list[_Visit] = []
-        recent: dict[int, _Visit] = {}
+        open_visits: collections.OrderedDict[int, _Visit] = collections.OrderedDict()
+        for operation, index, tensor, segment in self._reads_of_copies():
+            if segment not in open_visits:
+                # The two gradients of a convolution run together, so the earlier one counts.
+                first_reader = self._siblings.get(operation, operation)
+                visits.append(_Visit(self._places[first_reader], segment))
+                open_visits[segment] = visits[-1]
+            open_visits[segment].reads.append((operation, index, tensor))
+            open_visits.move_to_end(segment)
+            if len(open_visits) > _MOST_OPEN_VISITS:
+                open_visits.popitem(last=False)
+        return visits
+
+    def _reads_of_copies(self) -> Iterator[tuple[tf.Operation, int, tf.Tensor, int]]:
+        """Yields each later op that needs a copy, with the input's place, tensor and segment."""
         for operation in self._later:
             for index, tensor in value_inputs(operation):
-                if (segment := self._segment_to_read(operation, tensor)) is None:
-                    continue
-                if segment not in recent:
-                    start = self._places[self._siblings.get(operation, operation)]
-                    visits.append(_Visit(start, segment))
-                recent[segment] = recent.pop(segment, visits[-1])
-                recent[segment].reads.append((operation, index, tensor))
-                recent = dict(list(recent.items())[-3:])
-        return visits
+                if (segment := self._segment_to_read(operation, tensor)) is not None:
+                    yield operation, index, tensor, segment
 
     def _made_between(self, start: int, end: int) -> list[tf.Tensor]:
         """Returns the gradients that are made between two places, and that are read after them."""
@@ -138,10 +161,12 @@ class Rewriter:
         return list(found.values())
 
     def _readers(self, tensor: tf.Tensor, start: int) -> list[tuple[tf.Operation, int]]:
+        """Returns the ops from `start` on that read the tensor, each with the input's place."""
         later = (op for op in tensor.consumers() if self._places.get(op, -1) >= start)
         return [(op, i) for op in later for i, given in value_inputs(op) if given is tensor]
 
     def _recompute(self, visit: _Visit, waited_for: list[tf.Tensor], last_read: int) -> None:
+        """Adds the copies for one visit, which start once the `waited_for` gradients are there."""
         wanted = {tensor.name: tensor for _, _, tensor in visit.reads}
         dropped, kept = self._sources(list(wanted.values()), visit.segment)
         copies, gate = self._held_back(kept, waited_for, visit.start)
