@@ -119,24 +119,27 @@ def _counts(
     counts, checksums = tf.unstack(noted, axis=1)
     finished = tf.cast(iterations, tf.float64)
     is_older = tf.equal(counts, _FROM_FORMAT_3[0])
-    goes_on = (finished > 0) & (is_older | tf.equal(checksums, _checksums(channels, statistics)))
-    counts = tf.where(goes_on, tf.where(is_older, finished, counts), _OLD)
-    return counts * _has_moved(channels, statistics, initial)
+    has_moved, now = _summary(channels, statistics, initial)
+    goes_on = (finished > 0) & (is_older | tf.equal(checksums, now))
+    return tf.where(goes_on, tf.where(is_older, finished, counts), _OLD) * has_moved
 
 
 def _noted(
     channels: Channels, counts: tf.Tensor, statistics: tf.Tensor, initial: tf.Tensor
 ) -> tf.Tensor:
-    counts += _has_moved(channels, statistics, initial)
-    return tf.stack([counts, _checksums(channels, statistics)], 1)
+    has_moved, checksums = _summary(channels, statistics, initial)
+    return tf.stack([counts + has_moved, checksums], 1)
 
 
-def _has_moved(channels: Channels, statistics: tf.Tensor, initial: tf.Tensor) -> tf.Tensor:
-    """Returns 0 for each layer whose statistics have their initial values, and else 1."""
-    return tf.sign(channels.sum_by_layer(tf.cast(tf.not_equal(statistics, initial), tf.float64)))
+def _summary(
+    channels: Channels, statistics: tf.Tensor, initial: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Returns for each layer 1 if its statistics have left their initial values, and a checksum.
 
-
-def _checksums(channels: Channels, statistics: tf.Tensor) -> tf.Tensor:
-    """Adds up the values' bits as whole numbers, which is exact in any order on any device."""
-    bits = tf.bitcast(tf.cast(statistics, tf.float32), tf.int32)
-    return channels.sum_by_layer(tf.cast(bits, tf.float64))
+    The checksum adds up the values' bits as whole numbers, which is exact in any order.
+    """
+    differs = tf.cast(tf.not_equal(statistics, initial), tf.float64)
+    bits = tf.cast(tf.bitcast(tf.cast(statistics, tf.float32), tf.int32), tf.float64)
+    sums = channels.sum_by_layer(tf.stack([differs, bits], -1))
+    differing, checksums = tf.unstack(sums, axis=-1)
+    return tf.sign(differing), checksums
