@@ -49,13 +49,21 @@ def editing(change):
     ("change", "mode"), [*((name, "eager") for name in HARMLESS), ("guarded", "xla")]
 )
 def test_harmless_changes_give_the_stock_weights(change, mode):
-    stock, model = h.dense_model(keras.layers.BatchNormalization), h.dense_model()
-    data = h.pieces([(8, 3)] * 2)
-    for each, optimizer in ((stock, keras.optimizers.SGD(0.01)), (model, h.SGD(0.01))):
-        train = h.trainer(0, each, optimizer, mode, fit_loss(each, 8), editing(HARMLESS[change]))
+    def moves(model, optimizer, mode):
+        before = weights(model)
+        train = h.trainer(0, model, optimizer, mode, fit_loss(model, 8), editing(HARMLESS[change]))
         for x in data:
             train([x])
-    h.assert_close(weights(model), weights(stock))
+        return [new - old for new, old in zip(weights(model), before)]
+
+    def stock_moves(rate):
+        stock = h.dense_model(keras.layers.BatchNormalization)
+        return moves(stock, keras.optimizers.SGD(rate), "eager")
+
+    data, model = h.pieces([(8, 3)] * 2), h.dense_model()
+    # However hard the change clips, this rate moves a weight by 10,000 times the tolerance.
+    rate = 1e-4 / max(np.abs(move).max() for move in stock_moves(1e-3)).item()
+    h.assert_close(moves(model, h.SGD(rate), mode), stock_moves(rate))
     expected = reference.moving(data[1:], 0.5, *reference.moving(data[:1], 0.5))
     h.assert_statistics(model.layers[0], expected)
 
