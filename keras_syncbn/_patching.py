@@ -1,8 +1,10 @@
-"""The one way in which this package changes an attribute of someone else's object for a while."""
+"""Changes attributes of other libraries' objects, where no subclass of ours can reach them."""
 
 import collections
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 # These have an entry for each attribute that is patched now.
 _users: collections.Counter[tuple[int, str]] = collections.Counter()
@@ -39,3 +41,14 @@ def _set(target: object, name: str, value: object) -> None:
         setattr(target, name, value)
     else:
         vars(target)[name] = value
+
+
+def wrap_for_good(owner: object, name: str, hook: Callable[..., Any]) -> None:
+    """From now on, a function of a module or class calls `hook(original, *its_arguments)`."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def hooked(*args: Any, **kwargs: Any) -> Any:
+        return hook(original, *args, **kwargs)
+
+    setattr(owner, name, hooked)

@@ -4,13 +4,14 @@ Keras saves an object under its class's registered name. Every subclass of one f
 name of that family's loader, and its config says which class it was derived from.
 """
 
+import contextlib
 import copyreg
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from keras_syncbn import _compat
-from keras_syncbn._compat import Config, keras
+from keras_syncbn._compat import Config, Layer, keras
 
 BASE_KEY = "base_class"
 # A function and its arguments, which return the same subclass in any process.
@@ -30,11 +31,24 @@ class Loader:
         keras.utils.register_keras_serializable("keras_syncbn", cls.__name__)(target)
 
     @classmethod
-    def derive(cls, base: type, mixins: tuple[type, ...], recipe: Recipe, **attributes: Any) -> Any:
-        """Makes a subclass with its base's name, since Keras keys weight files by class names."""
+    def derive(
+        cls,
+        base: type,
+        mixins: tuple[type, ...],
+        recipe: Recipe,
+        below: type | None = None,
+        **attributes: Any,
+    ) -> Any:
+        """Makes a subclass with its base's name, since Keras keys weight files by class names.
+
+        The methods of the mixins come before the base's own, and those of `below` come after them.
+        """
+        bases = (base,) if below is None else (below,) if issubclass(below, base) else (base, below)
         namespace = {"__module__": cls.__module__, "__doc__": base.__doc__, **attributes}
         metaclass = _picklable_metaclass(type(base))
-        derived = metaclass(base.__name__, (*mixins, base), {**namespace, "_syncbn_recipe": recipe})
+        derived = metaclass(
+            base.__name__, (*mixins, *bases), {**namespace, "_syncbn_recipe": recipe}
+        )
         # This gives it the name. Registering the loader again takes back what the name resolves to.
         cls.register(derived)
         cls.register(cls)
@@ -72,3 +86,26 @@ def load_base(config: Config) -> Any:
     if "name" in reference:  # Up to format 3, it is "class_name" already.
         reference["class_name"] = reference.pop("name")
     return _compat.instance_of(reference, config)
+
+
+@contextlib.contextmanager
+def with_classes(classes: Iterable[tuple[Layer, type]]) -> Iterator[None]:
+    """Within this, each of these layers or models has the class that it is paired with."""
+    with contextlib.ExitStack() as stack:
+        for layer, cls in classes:
+            stack.callback(_compat.set_class, layer, type(layer))
+            _compat.set_class(layer, cls)
+        yield
+
+
+def extended(layers: Iterable[Layer], mixin: type) -> contextlib.AbstractContextManager[None]:
+    """Within this, the methods of the mixin come before each layer's own."""
+    return with_classes([(layer, _with_mixin(layer.__class__, mixin)) for layer in layers])
+
+
+@functools.lru_cache(maxsize=64)
+def _with_mixin(cls: type, mixin: type) -> type:
+    if issubclass(cls, mixin):
+        return cls
+    metaclass: Any = type(cls)
+    return metaclass(cls.__name__, (mixin, cls), {"__module__": cls.__module__})

@@ -7,7 +7,7 @@ reach the rest of the package only through the protocols in `hooks`.
 from typing import TYPE_CHECKING
 
 from keras_syncbn._compat import call_stack, files, graphs, snapshots, tensors, tf_internals
-from keras_syncbn._compat.hooks import BaseStep, Mixin, Pairs
+from keras_syncbn._compat.hooks import Aggregation, BaseStep, Batches, Mixin, Pairs, before_method
 from keras_syncbn._compat.selection import (
     KERAS_3,
     Config,
@@ -20,9 +20,12 @@ from keras_syncbn._compat.selection import (
     class_reference,
     instance_of,
     keras,
+    set_class,
+    sublayers,
 )
 from keras_syncbn._compat.variables import (
     Checkpointed,
+    assign_each_copy,
     before_assign,
     components,
     latest_restore,

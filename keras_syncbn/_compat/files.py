@@ -1,11 +1,10 @@
 """Takes part in Keras's walk over a model, by which it writes and reads `.keras` and weight files.
 
 Keras offers an object only its own entry, and only after it has named that entry. So the functions
-that write and read are wrapped, which is the one lasting change that this package makes to Keras.
+that write and read are wrapped when the package is imported.
 """
 
 import contextlib
-import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ import numpy as np
 
 from keras_syncbn._compat import selection
 from keras_syncbn._compat.selection import KERAS_3, Model
+from keras_syncbn._patching import wrap_for_good
 
 _WALK = {
     ("save", "object"): "_save_state",
@@ -72,11 +72,9 @@ def around(
 ) -> None:
     """From now on, Keras saves or loads each object or container within `hook` for it."""
     library, name = selection.internal("saving.saving_lib"), _WALK[direction, kind]
-    visit = getattr(library, name)
-    signature = inspect.signature(visit)
+    signature = inspect.signature(getattr(library, name))
 
-    @functools.wraps(visit)
-    def hooked(*args: Any, **kwargs: Any) -> Any:
+    def hooked(visit: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         given = signature.bind(*args, **kwargs).arguments
         subject, store = next(iter(given.values())), given["weights_store"]
         visited = given.get("visited_saveables") or given.get("visited_trackables") or ()
@@ -85,21 +83,18 @@ def around(
         with hook(subject, Entry(store, given["inner_path"].replace("\\", "/"))):
             return visit(*args, **kwargs)
 
-    setattr(library, name, hooked)
+    wrap_for_good(library, name, hooked)
 
 
 def around_h5(hook: Callable[[Model], contextlib.AbstractContextManager[None]]) -> None:
     """From now on, Keras writes each model to an `.h5` file within `hook` for it."""
     module = "legacy.saving.legacy_h5_format" if KERAS_3 else "saving.legacy.hdf5_format"
-    library = selection.internal(module)
-    save = library.save_model_to_hdf5
 
-    @functools.wraps(save)
-    def hooked(model: Model, *args: Any, **kwargs: Any) -> Any:
+    def hooked(save: Callable[..., Any], model: Model, *args: Any, **kwargs: Any) -> Any:
         with hook(model):
             return save(model, *args, **kwargs)
 
-    library.save_model_to_hdf5 = hooked
+    wrap_for_good(selection.internal(module), "save_model_to_hdf5", hooked)
 
 
 @contextlib.contextmanager

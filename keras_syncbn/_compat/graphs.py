@@ -1,13 +1,14 @@
 """Reads and changes a graph while it is being traced."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.eager.polymorphic_function import function_context
 from tensorflow.python.framework import ops
 
+from keras_syncbn._compat.tf_internals import tensors_among
 from keras_syncbn._patching import patched
 
 
@@ -53,13 +54,31 @@ def run_after(operation: tf.Operation, others: list[tf.Operation]) -> None:
     operation._add_control_inputs(others)
 
 
+@contextlib.contextmanager
+def waiting_for(tensors: Any) -> Iterator[None]:
+    """The ops that are traced within this run only once these tensors are there.
+
+    `tf.control_dependencies` would leave out a call of a function that captures a variable.
+    """
+    if tf.executing_eagerly():
+        yield
+        return
+    arrived = tf.group(tensors_among(tensors))
+    known = len(arrived.graph.get_operations())
+    yield
+    for operation in arrived.graph.get_operations()[known:]:
+        if operation.inputs:
+            run_after(operation, [arrived])
+
+
 def copy_operation(operation: tf.Operation, inputs: list[tf.Tensor]) -> tf.Operation:
     """Adds the same op on other inputs, to the graph that is being traced. No tape records it."""
     kinds = [output.dtype for output in operation.outputs]
     attributes = dict(operation.node_def.attr)
-    copy = tf.compat.v1.get_default_graph()._create_op_internal(
-        operation.type, inputs, kinds, name=f"{operation.name}/again", attrs=attributes
-    )
+    with tf.device(operation.device):
+        copy = tf.compat.v1.get_default_graph()._create_op_internal(
+            operation.type, inputs, kinds, name=f"{operation.name}/again", attrs=attributes
+        )
     for output, original in zip(copy.outputs, operation.outputs):
         output.set_shape(original.shape)
     return copy

@@ -2,14 +2,13 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import tensorflow as tf
 
-from keras_syncbn._compat.call_stack import calling_instance
-from keras_syncbn._compat.selection import Layer, Model, Nest, Optimizer, Variable
+from keras_syncbn._compat.selection import Layer, Nest, Optimizer, Variable
 from keras_syncbn._patching import patched
-from keras_syncbn._step import Aggregation
+from keras_syncbn._replicas import ReplicaLocal
 
 # This is a gradient with its variable.
 Pair = tuple[tf.Tensor | tf.IndexedSlices | None, Variable]
@@ -22,6 +21,20 @@ if TYPE_CHECKING:
     Mixin = Any
 else:
     Mixin = object
+
+
+class Aggregation(NamedTuple):
+    """What happened to some gradients before they were applied."""
+
+    summed: bool = False  # whether those of the weights are totals over the replicas
+    loss_scale: tf.Tensor | None = None  # the scale that they had in the backward pass
+
+
+class Batches(NamedTuple):
+    """The batches of one execution, if they are read before the graph runs."""
+
+    values: list[Nest]
+    spec: Nest = None  # if given, one trace for this spec serves all of them
 
 
 class LossScaleListener(Protocol):
@@ -40,6 +53,7 @@ class Interceptor(Protocol):
     """Does the work of the optimizer hooks. A wrapped optimizer holds one as `_syncbn`."""
 
     variables: list[Variable]
+    aggregation: ReplicaLocal[Aggregation]
 
     @property
     def accumulates(self) -> bool: ...
@@ -74,30 +88,14 @@ class LossHooks(Protocol):
     def tracker_weight(self) -> tf.Tensor | None: ...
 
 
-def before_method(
-    name: str, hook: Callable[[Layer], None]
-) -> contextlib.AbstractContextManager[None]:
-    """Within this, `hook` is given each layer whose method of this name is about to run."""
+def before_method(name: str, hook: Callable[..., None]) -> contextlib.AbstractContextManager[None]:
+    """Within this, `hook` is given the positional arguments of each layer's method of this name."""
 
     def hooked(method: Callable[..., Any]) -> Callable[..., Any]:
         def after_hook(layer: Layer, *args: Any, **kwargs: Any) -> Any:
-            hook(layer)
+            hook(layer, *args)
             return method(layer, *args, **kwargs)
 
         return after_hook
 
     return patched(Layer, name, hooked)
-
-
-class FitListener(Mixin):
-    """Is the base of a layer that hears of each `fit` of a model that holds it.
-
-    Keras links a model to its layers, but not the other way. It does ask every layer for its
-    metrics when an epoch starts and when it ends, and then the model is on the call stack.
-    """
-
-    on_fit: ClassVar[Callable[[Layer, Model], None]]
-
-    def _note_metrics_read(self) -> None:
-        if tf.executing_eagerly() and (model := calling_instance(Model, "fit")):
-            type(self).on_fit(self, model)

@@ -55,6 +55,16 @@ def instance_of(reference: Config, config: Config) -> Any:
     )
 
 
+def set_class(target: object, cls: type) -> None:
+    """Gives an object another class, past the `__setattr__` in which Keras would track that."""
+    if type(target) is not cls:
+        object.__setattr__(target, "__class__", cls)
+
+
+def sublayers(layer: Layer, recursive: bool = True) -> list[Any]:
+    return list(layer._flatten_layers(include_self=False, recursive=recursive))
+
+
 def unsupported(cause: str) -> RuntimeError:
     return RuntimeError(
         f"keras_syncbn cannot work safely with this version of Keras, because {cause}. Install a "

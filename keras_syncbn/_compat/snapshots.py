@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.trackable import data_structures
 
-from keras_syncbn._compat.selection import Layer, keras
+from keras_syncbn._compat.selection import Layer, keras, set_class
 
 _USERS_KINDS = keras.layers.Layer, keras.optimizers.Optimizer
 _PACKAGES = keras.__name__, "keras_syncbn"
@@ -51,7 +51,7 @@ def _remember(part: Any, add: Callable[[Callable[[], object]], None]) -> Iterabl
     if issubclass(kind, tuple):
         held += part
     elif _is_watched(kind) and not isinstance(part, type):
-        add(functools.partial(_set_class, part, kind))
+        add(functools.partial(set_class, part, kind))
         held += [
             getattr(part, name, None) for name in ("__dict__", *getattr(kind, "__slots__", ()))
         ]
@@ -71,8 +71,3 @@ def _assign(copies: Iterable[tf.Variable], values: Iterable[object]) -> None:
 def _refill(container: Any, target: Any, contents: Any) -> None:
     container.clear(target)
     (container.extend if container is list else container.update)(target, contents)
-
-
-def _set_class(part: object, kind: type) -> None:
-    if type(part) is not kind:
-        object.__setattr__(part, "__class__", kind)

@@ -45,3 +45,12 @@ def targets_of(data: Nest) -> list[Any]:
 def rows_of_batch(data: Nest) -> tf.Tensor:
     """A loss averages over the rows of the targets. Those of an input may be edges or points."""
     return count_rows((targets_of(data), data), default=1.0)
+
+
+def with_nones(batch: Nest) -> Nest:
+    """Puts None back wherever Keras 3 has made an empty `Optional` of it."""
+    if not any(isinstance(part, tf.experimental.Optional) for part in tf.nest.flatten(batch)):
+        return batch
+    return tf.nest.map_structure(
+        lambda part: None if isinstance(part, tf.experimental.Optional) else part, batch
+    )

@@ -4,16 +4,20 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python.autograph.core import ag_ctx
+from tensorflow.python.autograph.impl import api as autograph_api
 from tensorflow.python.distribute import distribute_lib
 from tensorflow.python.eager import context, forwardprop_util, record
 from tensorflow.python.framework import config, kernels, ops
 from tensorflow.python.saved_model import save_context
 
+from keras_syncbn._patching import patched
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 # TensorFlow does not copy a function with these attributes into its callers.
 NO_INLINE = {"_noinline": True}
 
@@ -39,9 +43,38 @@ def _register_xla_kernels() -> None:
 
 
 def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Returns the function with its `if` and `for` converted, as Keras calls a layer."""
-    autograph = tf.__internal__.autograph
-    return autograph.tf_convert(function, ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED))
+    """Returns the function with its `if` and `for` converted."""
+    return tf.__internal__.autograph.tf_convert(function, enabling_autograph())
+
+
+def unconverted(function: Function) -> Function:
+    """Keeps AutoGraph from converting this function, and changes nothing for those that it calls.
+
+    `do_not_convert` would also stop Keras 2 from converting the `call` of a user's layer.
+    """
+    return autograph_api.autograph_artifact(function)
+
+
+def enabling_autograph() -> contextlib.AbstractContextManager[object]:
+    """Within this, TensorFlow and Keras 2 convert the functions that they are given."""
+    return ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)
+
+
+def as_autograph_is_set(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns the function converted, unless the calling code has switched AutoGraph off."""
+    if tf.executing_eagerly():
+        return function
+    return tf.__internal__.autograph.tf_convert(function, ag_ctx.control_status_ctx())
+
+
+def refuse_vectorizing(tensor: tf.Tensor, message: str) -> None:
+    """Makes `tf.vectorized_map` raise this error if it rewrites the op behind this tensor."""
+
+    def refuse(_: object) -> None:
+        raise ValueError(message)
+
+    if tf.is_symbolic_tensor(tensor):
+        tensor.op.pfor_converter = refuse
 
 
 def in_control_flow() -> bool:
@@ -99,6 +132,13 @@ def as_on_one_device() -> contextlib.AbstractContextManager[None]:
 def can_merge_replicas() -> bool:
     """Whether `merge_call` is available. It is not when XLA compiles each GPU's step alone."""
     return not tf.__internal__.distribute.strategy_supports_no_merge_call()
+
+
+def keeping_merge_calls(
+    strategy: tf.distribute.Strategy,
+) -> contextlib.AbstractContextManager[None]:
+    """Under XLA a GPU strategy would avoid `merge_call`, without which Keras 3 cannot assign."""
+    return patched(strategy.extended, "_use_merge_call", lambda _: lambda: True)
 
 
 def guard_merges(replica: tf.distribute.ReplicaContext, guard: Callable[..., Any]) -> None:

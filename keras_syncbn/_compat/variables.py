@@ -32,6 +32,13 @@ def components(variable: Variable) -> tuple[Any, ...]:
     return variable.values if isinstance(variable, tf.distribute.DistributedValues) else (variable,)
 
 
+def assign_each_copy(variable: tf.Variable, value: Any) -> None:
+    """Gives all of a variable's copies this value at once, even while a graph is being traced."""
+    with tf.init_scope():
+        for copy in components(variable):
+            copy.assign(value)
+
+
 def with_components(variable: Variable) -> tuple[Any, ...]:
     """Returns a variable and its copies. `strategy.run` may hand a function any one of them."""
     return variable, *components(variable)

@@ -15,7 +15,8 @@ from keras_syncbn._conversion import (  # noqa: F401
     weight_files,
 )
 from keras_syncbn._conversion.transaction import all_or_nothing
-from keras_syncbn._fit.wrapped_model import optimizers_of, updaters_of
+from keras_syncbn._fit import frozen_layers
+from keras_syncbn._fit.upkeep import optimizers_of, our_layers, updaters_of
 from keras_syncbn._layer import layer_search
 from keras_syncbn._layer.layer import BatchNormReplica
 from keras_syncbn._layer.options import NAMES, LayerOptions
@@ -99,7 +100,7 @@ def convert(model: AnyModel, **layer_options: Any) -> AnyModel:
     with all_or_nothing(model):
         apply()
         for each in (model, *_parts_holding(model, layers)):
-            _compat.models.uncompile(each)
+            _uncompile(each)
     return model
 
 
@@ -169,9 +170,7 @@ def revert(model: AnyModel, *, copy: bool = False) -> AnyModel:
     """
     if serialization.base_class(model) is type(model):
         layer_search.required_normalizations("revert", model)
-    layers = [
-        layer for layer in layer_search.all_layers(model) if isinstance(layer, BatchNormReplica)
-    ]
+    layers = our_layers(model)
     for layer in layers:
         if type(layer) is not BatchNormReplica:
             raise ValueError(
@@ -194,8 +193,13 @@ def revert(model: AnyModel, *, copy: bool = False) -> AnyModel:
         for each in (model, *_parts_holding(model, layers + changed)):
             for updater in updaters_of(each):
                 updater.follow_conversion(each)
-            _compat.models.uncompile(each)
+            _uncompile(each)
     return model
+
+
+def _uncompile(model: Model) -> None:
+    _compat.models.uncompile(model)
+    frozen_layers.forget(model)
 
 
 def _opaque_containers(layer: Layer, outermost: bool) -> list[Layer]:
@@ -207,14 +211,14 @@ def _opaque_containers(layer: Layer, outermost: bool) -> list[Layer]:
         return []
     opaque = serialization.base_class(layer) not in _compat.models.TRANSPARENT
     found = [layer] if opaque and (outermost or isinstance(layer, keras.Model)) else []
-    for child in _compat.layers.sublayers(layer, recursive=False):
+    for child in _compat.sublayers(layer, recursive=False):
         found += _opaque_containers(child, outermost and not opaque)
     return found
 
 
 def _parts_holding(model: Model, layers: list[Layer]) -> list[Model]:
     """Returns the models inside this one that are or hold any of these layers."""
-    parts = (part for part in _compat.layers.sublayers(model) if isinstance(part, keras.Model))
+    parts = (part for part in _compat.sublayers(model) if isinstance(part, keras.Model))
     return [part for part in parts if layer_search.holds(part, layers)]
 
 

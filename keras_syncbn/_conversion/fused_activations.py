@@ -14,9 +14,9 @@ def follow_options(model: Model) -> None:
     fuses = any(getattr(layer, "fuse", False) for layer in layer_search.normalizations(model))
     for layer in layer_search.all_layers(model):
         if isinstance(layer, _Fusing) and not fuses:
-            _compat.layers.set_class(layer, layer._syncbn_stock)
+            _compat.set_class(layer, layer._syncbn_stock)
         elif fuses and type(layer) in activations.LAYERS and activations.activation_of(layer):
-            _compat.layers.set_class(layer, _derive(layer.__class__))
+            _compat.set_class(layer, _derive(layer.__class__))
 
 
 class _Fusing(_compat.Mixin):
@@ -39,7 +39,7 @@ class _Fusing(_compat.Mixin):
         layer = cls._syncbn_stock.from_config(
             {k: v for k, v in config.items() if k != _subclassing.BASE_KEY}
         )
-        _compat.layers.set_class(layer, cls)
+        _compat.set_class(layer, cls)
         return layer
 
 
@@ -49,7 +49,7 @@ class FusedActivation(_subclassing.Loader):
     @classmethod
     def from_config(cls, config: Config) -> Layer:
         layer = _subclassing.load_base(dict(config))
-        _compat.layers.set_class(layer, _derive(layer.__class__))
+        _compat.set_class(layer, _derive(layer.__class__))
         return layer
 
 

@@ -1,56 +1,75 @@
-"""What happens when any model that holds one of our layers is fit, whether it is wrapped or not.
+"""Looks after a model that holds our layers or a wrapped optimizer, and is not wrapped itself.
 
-`convert` cannot reach such a model, as Keras does not link a layer to the models that hold it.
+`convert` and `prepare` cannot reach such a model, because Keras does not link a layer to the models
+that hold it. So it is met when Keras makes its training function. No other model is changed.
 """
+
+import functools
+from collections.abc import Callable
+from typing import Any
 
 import tensorflow as tf
 
 from keras_syncbn import _compat
-from keras_syncbn._compat import Model
+from keras_syncbn._compat import Model, Nest, keras
 from keras_syncbn._conversion import serialization
-from keras_syncbn._fit import wrapped_model
-from keras_syncbn._layer import layer_search
-from keras_syncbn._layer.layer import BatchNormReplica
+from keras_syncbn._fit import frozen_layers
+from keras_syncbn._fit.upkeep import Upkeep, our_layers, updaters_of
+from keras_syncbn._patching import wrap_for_good
 from keras_syncbn._statistics import ownership
 
 
-def on_fit(layer: BatchNormReplica, model: Model) -> None:
-    """Runs at the start and at the end of each epoch."""
-    holders = vars(layer).get("_holders")
-    is_new = holders is not None and model not in holders
-    needs_wrapping = layer._wraps_model and _has_stock_step(model)
-    # A callback of that `fit` may be evaluating quite another model.
-    if (is_new or needs_wrapping) and not layer_search.holds(model, [layer]):
-        return
-    if needs_wrapping:
+def _make_train_function(make: Callable[..., Any], model: Model, force: bool = False) -> Any:
+    if force or model.train_function is None:
+        frozen_layers.note(model)
+    layers = our_layers(model)
+    if any(layer._wraps_model for layer in layers) and _has_stock_step(model):
         # It holds a wrapped model, or is a clone or a SavedModel of one.
         serialization.wrap(model)
-        model.make_train_function(force=True)
-    if holders is not None and is_new:
-        # The model may have traced its step before the layer was converted.
-        if _would_be_refused(layer, model) and tf.convert_to_tensor(model.optimizer.iterations):
+        return model.make_train_function()
+    if not layers and not updaters_of(model):
+        return make(model, force or isinstance(model.train_function, _KeptUp))
+    if force or not isinstance(model.train_function, _KeptUp):
+        model.train_function = _KeptUp(model, functools.partial(make, model, True))
+    model.train_function.upkeep.before_run()
+    return model.train_function
+
+
+class _KeptUp:
+    """Calls Keras's own training function, which it has made anew whenever that is outdated."""
+
+    def __init__(self, model: Model, make: Callable[[], object]) -> None:
+        self._model, self._make = model, make
+        self.upkeep = Upkeep(model, self._make_anew)
+        self._make_anew()
+
+    def _make_anew(self) -> None:
+        _refuse_running_stock_optimizer(self._model)
+        self._make()
+        self.function, self._model.train_function = self._model.train_function, self
+
+    def __call__(self, iterator: Any) -> Nest:
+        with self.upkeep.around_execution():
+            return self.function(iterator)
+
+
+def _refuse_running_stock_optimizer(model: Model) -> None:
+    """One that has trained before a conversion would only complain of unknown variables."""
+    optimizer = model.optimizer
+    if (
+        not _has_stock_step(model)
+        or optimizer is None
+        or _compat.optimizers.may_intercept(optimizer)
+    ):
+        return
+    for layer in our_layers(model):
+        emits = layer.trainable and layer.updates == "optimizer"
+        if emits and model.train_function and tf.convert_to_tensor(optimizer.iterations):
             ownership.refuse_stock_optimizer(layer.name)
-        model.make_train_function(force=True)
-        holders.add(model)
-    updaters = wrapped_model.updaters_of(model)
-    for updater in updaters:
-        # Keras builds a new optimizer only after the first forward pass has read the memory.
-        is_unbuilt = not updater.variables and len(updaters) == 1
-        if layer.accumulated and (is_unbuilt or layer in ownership.owners(updater.variables)):
-            updater.take_up([layer])
-        if updater.alarm:
-            updater.alarm.report()  # A step under XLA could not, and no callback has saved yet.
-
-
-def _would_be_refused(layer: BatchNormReplica, model: Model) -> bool:
-    emits = layer.trainable and layer.updates == "optimizer"
-    return (
-        emits and _has_stock_step(model) and not _compat.optimizers.may_intercept(model.optimizer)
-    )
 
 
 def _has_stock_step(model: Model) -> bool:
-    return type(model).train_step is _compat.keras.Model.train_step
+    return type(model).train_step is keras.Model.train_step
 
 
-BatchNormReplica.on_fit = on_fit
+wrap_for_good(keras.Model, "make_train_function", _make_train_function)

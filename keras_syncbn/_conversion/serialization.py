@@ -5,12 +5,11 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-import tensorflow as tf
-
 from keras_syncbn import _compat, _subclassing
 from keras_syncbn._compat import Config, Layer, Model, keras
 from keras_syncbn._conversion import fused_activations, swapping
-from keras_syncbn._fit.wrapped_model import WrappedModelMixin, optimizers_of, wrap_compiled
+from keras_syncbn._fit.upkeep import optimizers_of
+from keras_syncbn._fit.wrapped_model import DrivenModel, WrappedModelMixin, wrap_compiled
 from keras_syncbn._layer import layer_search
 from keras_syncbn._layer.layer import BatchNormReplica
 from keras_syncbn._layer.options import LayerOptions
@@ -47,25 +46,16 @@ class _RecordsConversions(_compat.Mixin):
         return _restore(cls._syncbn_base.from_config(config, *args, **kwargs), record)
 
     def _save(self, filepath: str, *args: Any, **kwargs: Any) -> object:
-        """Gives the model the class from which the reader of this kind of file makes it whole."""
-        own: type = type(self)
-        if str(filepath).endswith(".keras"):
-            # Keras says only a class's name if it cannot load it, so that name tells the package.
-            classes = [(self, _named(own, f"keras_syncbn.{own.__name__}"))]
-        elif str(filepath).endswith((".h5", ".hdf5")) or kwargs.get("save_format") == "h5":
-            classes = []  # `_saving_h5` sees to these.
-        else:
-            # A SavedModel's reader joins the layers only for Keras's own classes of models.
-            classes = [
-                each for each in _base_classes(self) if each[1] in _compat.models.TRANSPARENT
-            ]
+        """Keras 2 joins the layers of a SavedModel only for its own classes, so it gets those."""
+        is_file = str(filepath).endswith((".keras", ".h5", ".hdf5"))
+        stock = [] if is_file or kwargs.get("save_format") == "h5" else _base_classes(self)
         save = self._syncbn_base.save
-        with swapping.with_classes(classes):
+        with _subclassing.with_classes(e for e in stock if e[1] in _compat.models.TRANSPARENT):
             return save(self, filepath, *args, **kwargs)
 
     def _save_to_preset(self, *args: Any, **kwargs: Any) -> object:
         """KerasHub loads only a preset that names its own classes, so it gets the stock ones."""
-        with swapping.with_classes(_base_classes(self)):
+        with _subclassing.with_classes(_base_classes(self)):
             return self.save_to_preset(*args, **kwargs)
 
     def build_from_config(self, config: Config) -> None:
@@ -74,7 +64,7 @@ class _RecordsConversions(_compat.Mixin):
             self.built = True  # Keras 2 would otherwise make the layers again at the first call.
         _convert_pending(self)
 
-    @tf.autograph.experimental.do_not_convert
+    @_compat.tf_internals.unconverted
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         keep_apart(self)
         outputs = super().__call__(*args, **kwargs)
@@ -108,7 +98,7 @@ def mark(container: Layer, wrapped: bool = False, recompute: bool | None = None)
     """Makes the container save its conversions, and perhaps wraps it too."""
     wrapped = wrapped or is_wrapped(container)
     recompute = recomputes(container) if recompute is None else recompute
-    _compat.layers.set_class(container, _derive(base_class(container), wrapped, recompute))
+    _compat.set_class(container, _derive(base_class(container), wrapped, recompute))
 
 
 def wrap(model: Model) -> None:
@@ -128,7 +118,7 @@ def set_recompute(model: Model, recompute: bool) -> None:
 
 def unmark(container: Layer) -> None:
     vars(container).pop("_syncbn_pending", None)
-    _compat.layers.set_class(container, base_class(container))
+    _compat.set_class(container, base_class(container))
 
 
 @functools.cache
@@ -149,6 +139,7 @@ def _derive(base: type[Layer], wrapped: bool, recompute: bool = False) -> type:
         base,
         (*mixins, _RecordsConversions),
         (_derive, (base, wrapped, recompute)),
+        below=DrivenModel if wrapped else None,
         _syncbn_base=base,
         get_config=get_config,
         **{name: method for name, method in savers.items() if hasattr(base, name)},
@@ -171,7 +162,7 @@ def _saving_h5(model: Model) -> Iterator[None]:
     classes = [(model, _named(own, name))] if base_class(model) is not own else []
     changed = any(isinstance(part, BatchNormReplica | _RecordsConversions) for part in parts)
     inner = [part for part in parts[1:] if changed and isinstance(part, keras.Model)]
-    with swapping.with_classes(classes), _compat.files.in_h5_style(inner):
+    with _subclassing.with_classes(classes), _compat.files.in_h5_style(inner):
         yield
 
 

@@ -2,8 +2,8 @@
 
 import contextlib
 import inspect
-import weakref
-from collections.abc import Iterable, Iterator
+import itertools
+from collections.abc import Iterator
 
 import tensorflow as tf
 
@@ -26,14 +26,8 @@ _OURS_ALONE = (
     "fuse",
     "momentum_warmup",
 )
-_PRIVATE = ("_delivery", "_asked_synchronized", "_wraps_model", "_holders")
-
-
-class Holders(weakref.WeakSet):
-    """The models that have been fit with a layer since it was last converted."""
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return Holders, ()
+_PRIVATE = ("_delivery", "_asked_synchronized", "_wraps_model", "conversion")
+_conversions = itertools.count(1)
 
 
 def plan(layer: Layer, changes: Config) -> LayerOptions:
@@ -60,10 +54,10 @@ def plan(layer: Layer, changes: Config) -> LayerOptions:
 
 def to_replica(layer: Layer, options: LayerOptions) -> None:
     was_stock = not isinstance(layer, BatchNormReplica)
-    vars(layer)["_holders"] = Holders()
+    vars(layer)["conversion"] = next(_conversions)
     if was_stock:
         layer.axis = single_axis(layer.axis)
-        _compat.layers.set_class(layer, BatchNormReplica)
+        _compat.set_class(layer, BatchNormReplica)
         _compat.layers.rebind_build(layer)
     reshaped = was_stock or any(getattr(layer, name) != getattr(options, name) for name in _SHAPING)
     if not (layer.built and reshaped):
@@ -104,18 +98,8 @@ def to_stock(layer: Layer) -> None:
     for name in (*_OURS_ALONE, *_PRIVATE):
         vars(layer).pop(name, None)
     layer.virtual_batch_size = None
-    _compat.layers.set_class(layer, Stock)
+    _compat.set_class(layer, Stock)
     _compat.layers.rebind_build(layer)
-
-
-@contextlib.contextmanager
-def with_classes(classes: Iterable[tuple[Layer, type]]) -> Iterator[None]:
-    """Within this, each of these layers or models has the class that it is paired with."""
-    with contextlib.ExitStack() as stack:
-        for layer, cls in classes:
-            stack.callback(_compat.layers.set_class, layer, type(layer))
-            _compat.layers.set_class(layer, cls)
-        yield
 
 
 @contextlib.contextmanager

@@ -9,9 +9,9 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
+from keras_syncbn import _subclassing
 from keras_syncbn._compat import Layer, keras
 from keras_syncbn._compat.files import Entry, around
-from keras_syncbn._conversion import swapping
 from keras_syncbn._layer.layer import BatchNormReplica
 from keras_syncbn._optimizer.updater import Updater
 
@@ -51,7 +51,7 @@ def _own_class(layer: object) -> type:
 def _named(layers: list[Layer], namesake: type | None) -> contextlib.AbstractContextManager[None]:
     """Within this, the layers' classes have the name of `namesake`, or else their own."""
     renamed = (_renamed(own, (namesake or own).__name__) for own in map(_own_class, layers))
-    return swapping.with_classes(zip(layers, renamed))
+    return _subclassing.with_classes(zip(layers, renamed))
 
 
 @functools.cache

@@ -6,66 +6,64 @@ default layer neither communicates nor assigns. TensorFlow then compiles its gra
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TypeAlias
 
 import tensorflow as tf
 
-from keras_syncbn import _compat, _tracing, _warnings
+from keras_syncbn import _compat, _subclassing, _tracing, _warnings
 from keras_syncbn._compat import Model, Nest, keras, tf_internals
 from keras_syncbn._layer import layer_search
-from keras_syncbn._patching import patched
 from keras_syncbn._recomputing.tracing import CompiledGradient
 
 ConcreteFunction: TypeAlias = tf.types.experimental.ConcreteFunction
 _COMMUNICATES = 'the replicas communicate in it, as for `synchronized=True` or `updates="call"`'
+_WARNED = "_syncbn_runs_uncompiled"
 
 
 class _NotCompilable(Exception):
     """Its message is the cause."""
 
 
-class CompiledCalls:
-    """Compiles the calls of a model, and of the models in it that its own step calls directly."""
+def where_wanted(model: Model) -> contextlib.AbstractContextManager[None]:
+    """Within this, calls of the model and of the models in it are compiled, if it asks for that."""
+    if model.distribute_strategy.num_replicas_in_sync == 1 or not _compat.models.wants_jit(model):
+        return contextlib.nullcontext()
+    return _subclassing.extended(_models_in(model), _Compiling)
 
-    def __init__(self, model: Model) -> None:
-        self._model = model
-        self._warned = False
 
-    @contextlib.contextmanager
-    def in_step(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for part in layer_search.all_layers(self._model):
-                if isinstance(part, keras.Model):
-                    stack.enter_context(
-                        patched(part, "call", functools.partial(self._compiling, part))
-                    )
-            yield
+def forget_warning(model: Model) -> None:
+    for part in _models_in(model):
+        vars(part).pop(_WARNED, None)
 
-    def _compiling(self, model: Model, call: Callable[..., Nest]) -> Callable[..., Nest]:
-        converted = tf_internals.with_autograph(call)
 
-        @tf.autograph.experimental.do_not_convert
-        @functools.wraps(call)
-        def compiling(*args: Nest, **kwargs: Nest) -> Nest:
-            plain = functools.partial(converted, *args, **kwargs)
-            if tf.executing_eagerly() or tf_internals.in_xla():
-                return plain()
-            try:
-                return _run_compiled(model, plain)
-            except _NotCompilable as cause:
-                self._warn(model, cause)
+class _Compiling(_compat.Mixin):
+    """Compiles the outermost call, which in a custom step may be that of an inner model."""
+
+    @tf_internals.unconverted
+    def call(self, *args: Nest, **kwargs: Nest) -> Nest:
+        plain = functools.partial(_compat.models.as_keras_calls(super().call), *args, **kwargs)
+        if tf.executing_eagerly() or tf_internals.in_xla():
             return plain()
+        try:
+            return _run_compiled(self, plain)
+        except _NotCompilable as cause:
+            _warn(self, cause)
+        return plain()
 
-        return compiling
 
-    def _warn(self, model: Model, cause: Exception) -> None:
-        if not self._warned:
-            self._warned = True
-            _warnings.warn(
-                f"Model '{model.name}' runs uncompiled despite `jit_compile=True`, because "
-                f"{cause}. The results are the same. Pass `jit_compile=False` to silence this."
-            )
+def _models_in(model: Model) -> list[Model]:
+    return [part for part in layer_search.all_layers(model) if isinstance(part, keras.Model)]
+
+
+def _warn(model: Model, cause: Exception) -> None:
+    if _WARNED not in vars(model):
+        for part in _models_in(model):
+            vars(part)[_WARNED] = True
+        _warnings.warn(
+            f"Model '{model.name}' runs uncompiled despite `jit_compile=True`, because "
+            f"{cause}. The results are the same. Pass `jit_compile=False` to silence this."
+        )
 
 
 def _run_compiled(model: Model, call: Callable[[], Nest]) -> Nest:
@@ -87,7 +85,8 @@ def _run_compiled(model: Model, call: Callable[[], Nest]) -> Nest:
     def flat() -> list[tf.Tensor]:
         nonlocal results
         try:
-            outputs = call()
+            with _compat.models.autograph_as_in_fit():
+                outputs = call()
         finally:
             losses = take_new_losses()
         marks = list(map(_compat.tensors.marks_of, tf.nest.flatten(outputs)))
@@ -114,18 +113,11 @@ def _run_compiled(model: Model, call: Callable[[], Nest]) -> Nest:
 
 def _traced_alone(function: Callable[[], Nest]) -> ConcreteFunction:
     """Traces a function, and gives up if it waits for the other replicas."""
-    attempts = []
-
-    def refuse(*args: object, **kwargs: object) -> None:
-        attempts.append(args)
-        raise _NotCompilable(_COMMUNICATES)
-
     try:
-        with patched(tf.distribute.get_replica_context(), "merge_call", lambda _: refuse):
-            return function.get_concrete_function()  # type: ignore[attr-defined]
-    except Exception:
-        # Keras and AutoGraph pass an error on as one of another type.
-        if attempts:
+        return function.get_concrete_function()  # type: ignore[attr-defined]
+    except Exception as error:
+        # TensorFlow refuses that inside a function. Keras may pass the error on as another type.
+        if "`merge_call` called while defining a new graph" in str(error):
             raise _NotCompilable(_COMMUNICATES) from None
         raise
 

@@ -1,56 +1,18 @@
-"""Makes replicas and micro-batches count by their size. Keras takes plain means of their means.
+"""Makes each replica's loss count by its size, where Keras would take a plain mean of the means.
 
-The size is the number of rows, or of whatever else the loss averages over.
+The size is the number of rows, or of whatever else the loss averages over. The total loss is
+weighted by the rows. An output's loss that averages over something else corrects for that first.
 """
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import tensorflow as tf
 
-from keras_syncbn import _collectives, _compat, _step, _warnings
-from keras_syncbn._compat import Model, Nest, keras
-from keras_syncbn._compat.tensors import count_rows
+from keras_syncbn import _compat, _step, _warnings
+from keras_syncbn._compat import Nest, keras
 from keras_syncbn._fit.whole_batch_loss import WholeBatchLoss
-from keras_syncbn._layer import layer_search
 from keras_syncbn._layer.gradients import with_gradient
-from keras_syncbn._patching import patched
-from keras_syncbn._step import LossSizes, Weight
-
-# What a loss divides by is a sum over some tensors, or else one of these two.
-_ROWS, _NOTHING = "rows", "nothing"
-
-
-@contextlib.contextmanager
-def in_step(model: Model, data: Nest) -> Iterator[LossSizes]:
-    """Within this, the hooks below weight the losses for this replica's `data`."""
-    sizes = _step.current().loss_sizes or _sizes_of(model, data)
-    with _step.setting(loss_sizes=sizes):
-        yield sizes
-
-
-def _sizes_of(model: Model, data: Nest) -> LossSizes:
-    """The targets' rows are summed now, so that replicas need no turn before they take the loss."""
-    remembers = (getattr(layer, "accumulated", False) for layer in layer_search.all_layers(model))
-    sizes = LossSizes(_compat.tensors.rows_of_batch(data), silences_empty=any(remembers))
-    targets = _compat.tensors.targets_of(data)
-    if targets and _collectives.replica_count() > 1:
-        sizes.targets = targets
-        sizes.share, sizes.total_rows = _share_and_total(sizes.rows)
-    return sizes
-
-
-def weight_of(sizes: LossSizes) -> Weight | None:
-    """Returns how much the step's micro-batch counts in an accumulated update."""
-    if set(sizes.divisors) == {_NOTHING}:
-        return None
-    if len(sizes.divisors) != 1 or _ROWS in sizes.divisors:
-        rows = sizes.rows if sizes.total_rows is None else sizes.total_rows
-        return Weight(rows, rows)
-    count: tf.Tensor = next(iter(sizes.divisors.values()))
-    # Through a memory, a micro-batch without any weight still takes its part in the others' losses.
-    return Weight(count, tf.where(count > 0, count, 1.0) if sizes.silences_empty else count)
 
 
 class LossHooks:
@@ -61,47 +23,37 @@ class LossHooks:
 
     @staticmethod
     def total_loss(compute: Callable[[], tf.Tensor], targets: Nest, outputs: Nest) -> tf.Tensor:
-        """Weights the gradient by the replica's rows. Keras's trackers weight the value."""
-        sizes = _step.current().loss_sizes
-        if sizes is None or sizes.in_loss:
+        """Computes the total loss, with a gradient that counts by the replica's rows.
+
+        The value is left as it is, because Keras weights it by the rows when it logs it.
+        """
+        size = _step.current().size
+        # One total may be part of another, as when `compute_loss` calls `compiled_loss`.
+        if size is None or size.is_in_loss:
             return compute()
-        _note_rows(sizes, targets, outputs)
-        sizes.in_loss, sizes.divisors = True, {}
-        try:
+        with size.in_loss(targets, outputs):
             loss = compute()
-        finally:
-            sizes.in_loss = False
-        share, weight = sizes.share, weight_of(sizes)
-        if share is not None:
-            loss = _zero_without_rows(tf.convert_to_tensor(loss), share)
-        if weight and weight.factor is not weight.count:
-            # Its regularizers must not count with the factor that stands in for 0.
-            share = tf.sign(weight.count) * (1.0 if share is None else share)
-        if share is None:
-            return loss
-        return with_gradient(loss, [loss], lambda dy: dy * tf.cast(share, dy.dtype))
+        if size.share is not None:
+            loss = _scale_gradient(_zero_without_rows(loss, size.share), size.share)
+        weight = size.weight()
+        if weight is not None and weight.keeps_empty:
+            # The optimizer keeps the gradient of a piece that is masked throughout. Only what
+            # comes through the memories belongs in it, and not the piece's own regularizers.
+            loss = _scale_gradient(loss, tf.sign(weight.count))
+        return loss
 
     def output_loss(self, loss: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
         return OutputLoss(loss, self._is_split)
 
     @staticmethod
     def tracker_weight() -> tf.Tensor | None:
-        sizes = _step.current().loss_sizes
-        return sizes.rows if sizes and sizes.share is not None else None
-
-
-def _note_rows(sizes: LossSizes, targets: Nest, outputs: Nest) -> None:
-    """The rows that a loss averages over are those of the model's outputs."""
-    given = list(map(id, filter(tf.is_tensor, tf.nest.flatten(targets))))
-    if given and given == list(map(id, sizes.targets)):
-        return
-    sizes.rows, sizes.targets = count_rows(outputs, default=sizes.rows), []
-    if _collectives.replica_count() > 1:
-        sizes.share, sizes.total_rows = _share_and_total(sizes.rows)
+        """Returns what an output's logged loss counts by, or None to leave that to Keras."""
+        size = _step.current().size
+        return size.rows if size and size.share is not None else None
 
 
 class OutputLoss:
-    """One output's loss, corrected where Keras does not divide it by its rows."""
+    """Calls one output's loss, and corrects it if it does not average over its rows."""
 
     def __init__(self, loss: keras.losses.Loss, is_split: Callable[[], bool]) -> None:
         self._loss, self._is_split = loss, is_split
@@ -110,38 +62,26 @@ class OutputLoss:
     def __getattr__(self, name: str) -> object:
         return getattr(object.__getattribute__(self, "_loss"), name)
 
-    @tf.autograph.experimental.do_not_convert
+    @_compat.tf_internals.unconverted
     def __call__(self, y_true: Nest, y_pred: Nest, sample_weight: Nest = None) -> tf.Tensor:
-        if (sizes := _step.current().loss_sizes) is None:
+        if (size := _step.current().size) is None:
             return self._loss(y_true, y_pred, sample_weight=sample_weight)
         self._warn_if_split()
         if isinstance(self._loss, WholeBatchLoss):
             # Every replica has the whole loss, so any shares that add up will do.
-            sizes.divisors[_ROWS] = None
+            size.note_mean([])
             return self._loss(y_true, y_pred, sample_weight=sample_weight)
-        value, own_mask = self._value_and_mask(y_true, y_pred, sample_weight)
+        value, own_mask = _value_and_mask(self._loss, y_true, y_pred, sample_weight)
         reduction = getattr(self._loss, "reduction", None)
         if value.shape == (0,) and reduction not in ("none", None):
             value = tf.reduce_sum(value)  # Keras 3 leaves an empty loss unreduced.
-        weights = sample_weight if reduction == "mean_with_sample_weight" else None
-        parts = _compat.tensors.mask_of(y_pred), own_mask, weights
-        wanted = _note_divisor(sizes, reduction, [part for part in parts if part is not None])
-        if sizes.share is None:
-            return value
-        value = _zero_without_rows(value, sizes.share)
-        if wanted is sizes.share:
-            return value
-        factor = tf.cast(tf.math.divide_no_nan(wanted, sizes.share), value.dtype)
-        return tf.math.multiply_no_nan(value, factor)
-
-    def _value_and_mask(
-        self, y_true: Nest, y_pred: Nest, weights: Nest
-    ) -> tuple[tf.Tensor, tf.Tensor | None]:
-        """A loss keeps the mask of its own values to itself, as for `ignore_class`."""
-        if not hasattr(self._loss, "call"):
-            return self._loss(y_true, y_pred, sample_weight=weights), None
-        with patched(self._loss, "call", _noting_mask), _step.setting(loss_mask=None):
-            return self._loss(y_true, y_pred, sample_weight=weights), _step.current().loss_mask
+        if reduction in ("sum", "none", None):
+            own_share = size.note_sum()
+        else:
+            weights = sample_weight if reduction == "mean_with_sample_weight" else None
+            parts = _compat.tensors.mask_of(y_pred), own_mask, weights
+            own_share = size.note_mean([part for part in parts if part is not None])
+        return value if size.share is None else _with_share(value, own_share, size.share)
 
     def _warn_if_split(self) -> None:
         if self._may_warn and self._is_split():
@@ -154,41 +94,45 @@ class OutputLoss:
             )
 
 
-def _noting_mask(call: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
-    def noting(y_true: Nest, y_pred: Nest) -> tf.Tensor:
-        values = call(y_true, y_pred)
-        _step.current().loss_mask = _compat.tensors.mask_of(values)
+def _value_and_mask(
+    loss: keras.losses.Loss, y_true: Nest, y_pred: Nest, weights: Nest
+) -> tuple[tf.Tensor, tf.Tensor | None]:
+    """Calls a loss, and also returns any mask that it has made itself, as for `ignore_class`.
+
+    That mask is on the result of `call`, which the loss shows to nobody. So the caller here is a
+    twin that shares all the loss's attributes, and whose `call` notes the mask.
+    """
+    if not isinstance(loss, keras.losses.Loss):
+        return loss(y_true, y_pred, sample_weight=weights), None
+    twin = object.__new__(_noting_masks(loss.__class__))
+    twin.__dict__, twin.syncbn_mask = vars(loss), None
+    return twin(y_true, y_pred, sample_weight=weights), twin.syncbn_mask
+
+
+@functools.cache
+def _noting_masks(cls: type[keras.losses.Loss]) -> type[keras.losses.Loss]:
+    @_compat.tf_internals.unconverted
+    def call(self: keras.losses.Loss, y_true: Nest, y_pred: Nest) -> tf.Tensor:
+        values = _compat.models.as_keras_calls(cls.call)(self, y_true, y_pred)
+        self.syncbn_mask = _compat.tensors.mask_of(values)
         return values
 
-    return noting
+    return type(cls.__name__, (cls,), {"call": call, "__slots__": ("syncbn_mask",)})
 
 
-def _note_divisor(sizes: LossSizes, reduction: str | None, counted: list[tf.Tensor]) -> tf.Tensor:
-    """Returns the share that the replica's loss should have, in place of that of its rows."""
-    if reduction in ("sum", "none", None):
-        sizes.divisors[_NOTHING] = None
-        return 1.0
-    if not counted:
-        sizes.divisors[_ROWS] = None
-        return sizes.share
-    wanted, total = _share_and_total(_sum_of_product(counted))
-    sizes.divisors[tuple(part.ref() for part in counted)] = total
-    return wanted
+def _with_share(value: tf.Tensor, wanted: tf.Tensor, of_rows: tf.Tensor) -> tf.Tensor:
+    """Rescales a loss so that it has the `wanted` share once the total is weighted by the rows."""
+    value = _zero_without_rows(value, of_rows)
+    if wanted is of_rows:
+        return value
+    factor = tf.cast(tf.math.divide_no_nan(wanted, of_rows), value.dtype)
+    return tf.math.multiply_no_nan(value, factor)
 
 
-def _sum_of_product(parts: list[tf.Tensor]) -> tf.Tensor:
-    """Keras aligns masks and sample weights on their first axes."""
-    return tf.reduce_sum(
-        functools.reduce(tf.multiply, (tf.transpose(tf.cast(part, tf.float32)) for part in parts))
-    )
-
-
-def _share_and_total(amount: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """Returns this replica's amount over the mean of all replicas' amounts, and their sum."""
-    total = _collectives.sum_on_host(amount)
-    return tf.math.divide_no_nan(amount * _collectives.replica_count(), total), total
+def _scale_gradient(loss: tf.Tensor, factor: tf.Tensor) -> tf.Tensor:
+    return with_gradient(loss, [loss], lambda dy: dy * tf.cast(factor, dy.dtype))
 
 
 def _zero_without_rows(loss: tf.Tensor, share: tf.Tensor) -> tf.Tensor:
-    """The mean of no rows is NaN."""
+    """Returns 0 for a replica that has no rows, whose mean is NaN."""
     return tf.where(share > 0, loss, tf.zeros_like(loss))

@@ -37,7 +37,7 @@ class WholeBatchLoss(keras.losses.Loss):
         # With this reduction, Keras adds up the replicas' values without scaling them.
         super().__init__(name=name or self.loss.name, reduction="sum")
 
-    @tf.autograph.experimental.do_not_convert
+    @tf_internals.unconverted
     def __call__(self, y_true: Nest, y_pred: Nest, sample_weight: Nest = None) -> tf.Tensor:
         if tf_internals.tape_is_recording():
             graph = weakref.ref(tf_internals.enclosing_function())

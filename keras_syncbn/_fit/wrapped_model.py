@@ -1,6 +1,5 @@
-"""What `wrap_model` changes in a model's `compile`, `fit` and `set_weights`."""
+"""What `wrap_model` changes in a model's `compile`, its steps and `set_weights`."""
 
-import contextlib
 import functools
 import inspect
 from collections.abc import Sequence
@@ -9,20 +8,46 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_syncbn import _collectives, _compat, _step
-from keras_syncbn._compat import Config, Model, Nest, Optimizer, keras
-from keras_syncbn._fit import loss_weights
-from keras_syncbn._fit.compiled_calls import CompiledCalls
+from keras_syncbn import _collectives, _compat
+from keras_syncbn._compat import Config, Model, Nest, keras, tf_internals
+from keras_syncbn._fit import compiled_calls, frozen_layers
+from keras_syncbn._fit.driver import Driver, run_step
 from keras_syncbn._fit.loss_weights import LossHooks
-from keras_syncbn._layer import layer_search
-from keras_syncbn._layer.layer import BatchNormReplica
-from keras_syncbn._optimizer.updater import Updater
+from keras_syncbn._fit.upkeep import is_optimizer, optimizers_of, our_layers, updaters_of
 from keras_syncbn._optimizer.wrapper import wrap_optimizer
-from keras_syncbn._statistics import delivery
-from keras_syncbn._turns.turns import checked_results, keep_apart
 
 
-class WrappedModelMixin(_compat.models.TrainingHooks):
+class DrivenModel(_compat.models.Connector):
+    """Puts a `Driver` in place of each of Keras's own step functions.
+
+    It comes after the user's class, so a class that overrides one of these methods still can.
+    """
+
+    train_function: Any
+    test_function: Any
+    predict_function: Any
+
+    def make_train_function(self, force: bool = False) -> Any:
+        if force or self.train_function is None:
+            frozen_layers.note(self)
+            self.train_function = Driver(self, "train")
+        if isinstance(driver := self.train_function, Driver):
+            driver.upkeep.before_run()
+            _compat.models.show_graph(self, driver.traced_execution)
+        return self.train_function
+
+    def make_test_function(self, force: bool = False) -> Any:
+        if force or self.test_function is None:
+            self.test_function = Driver(self, "test")
+        return self.test_function
+
+    def make_predict_function(self, force: bool = False) -> Any:
+        if force or self.predict_function is None:
+            self.predict_function = Driver(self, "predict")
+        return self.predict_function
+
+
+class WrappedModelMixin(_compat.Mixin):
     """A user's own `train_step`, `test_step` and `compute_loss` run inside the methods here."""
 
     _syncbn_base: type[Model]
@@ -30,7 +55,7 @@ class WrappedModelMixin(_compat.models.TrainingHooks):
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
         def wrapped(value: object) -> object:
-            return wrap_optimizer(value) if _is_optimizer(value) else value
+            return wrap_optimizer(value) if is_optimizer(value) else value
 
         with _compat.scope_of(self.distribute_strategy):
             # A custom `compile` may take several optimizers, under any names.
@@ -42,6 +67,7 @@ class WrappedModelMixin(_compat.models.TrainingHooks):
             super().compile(
                 *map(wrapped, bound.args), **{k: wrapped(v) for k, v in bound.kwargs.items()}
             )
+            frozen_layers.forget(self)
             wrap_compiled(self)
 
     def compile_from_config(self, config: Config) -> None:
@@ -55,33 +81,17 @@ class WrappedModelMixin(_compat.models.TrainingHooks):
         else:
             super().compile_from_config(config)
 
-    @tf.autograph.experimental.do_not_convert
+    @tf_internals.unconverted
     def train_step(self, data: Nest) -> Nest:
-        keep_apart(self)
-        with contextlib.ExitStack() as stack:
-            if not vars(self).get("_syncbn_watched") or not tf.executing_eagerly():
-                self.__dict__["_syncbn_watched"] = True
-                stack.enter_context(delivery.watching_step())
-            stack.enter_context(_step.setting(warn_if_accumulated=None))
-            stack.enter_context(_compiling(self))
-            sizes = stack.enter_context(loss_weights.in_step(self, data))
-            for updater in updaters_of(self):
-                stack.enter_context(
-                    updater.weighted(functools.partial(loss_weights.weight_of, sizes))
-                )
-            return checked_results(super().train_step(data))
+        return run_step(self, "train", super().train_step, data)
 
-    @tf.autograph.experimental.do_not_convert
+    @tf_internals.unconverted
     def test_step(self, data: Nest) -> Nest:
-        keep_apart(self)
-        with _compiling(self), loss_weights.in_step(self, data):
-            return checked_results(super().test_step(data))
+        return run_step(self, "test", super().test_step, data)
 
-    @tf.autograph.experimental.do_not_convert
+    @tf_internals.unconverted
     def predict_step(self, data: Nest) -> Nest:
-        keep_apart(self)
-        with _compiling(self):
-            return checked_results(_compat.tf_internals.with_autograph(super().predict_step)(data))
+        return run_step(self, "predict", super().predict_step, data)
 
     def compute_loss(self, *args: Any, **kwargs: Any) -> tf.Tensor:
         targets = args[1] if len(args) > 1 else kwargs.get("y")
@@ -104,38 +114,15 @@ def wrap_compiled(model: Model) -> None:
     for optimizer in optimizers_of(model):
         wrap_optimizer(optimizer)
     _compat.models.hook_losses(model, LossHooks(functools.partial(_is_split, model)))
-    for layer in layer_search.all_layers(model):
-        if isinstance(layer, BatchNormReplica):
-            layer._wraps_model = True
-    _compat.models.log_first_replica(model)
+    for layer in our_layers(model):
+        layer._wraps_model = True
+    frozen_layers.keep(model)
     _compat.models.forget_traces(model)
-    vars(model).pop("_syncbn_watched", None)
-    vars(model).pop("_syncbn_calls", None)
-
-
-def _compiling(model: Model) -> contextlib.AbstractContextManager[None]:
-    """With one replica, Keras compiles the whole step."""
-    if _collectives.replica_count() > 1 and _compat.models.wants_jit(model):
-        return vars(model).setdefault("_syncbn_calls", CompiledCalls(model)).in_step()
-    return contextlib.nullcontext()
+    vars(model)["_syncbn_is_unchecked"] = True
+    compiled_calls.forget_warning(model)
 
 
 def _is_split(model: Model) -> bool:
     return _collectives.replica_count() > 1 or any(
         updater.accumulates for updater in updaters_of(model)
     )
-
-
-def _is_optimizer(value: object) -> bool:
-    return isinstance(value, _compat.optimizers.OPTIMIZERS)
-
-
-def optimizers_of(model: Model) -> list[Optimizer]:
-    return list(filter(_is_optimizer, vars(model).values()))
-
-
-def updaters_of(model: Model) -> list[Updater]:
-    outer = optimizers_of(model)
-    inner = [o.inner_optimizer for o in outer if isinstance(o, _compat.optimizers.LossScaler)]
-    updaters = (vars(optimizer).get("_syncbn") for optimizer in outer + inner)
-    return list(dict.fromkeys(filter(None, updaters)))

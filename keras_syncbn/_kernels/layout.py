@@ -10,6 +10,7 @@ Size: TypeAlias = int | tf.Tensor
 
 
 def check_mask(mask: tf.Tensor, inputs: tf.Tensor, axis: int) -> None:
+    """Raises unless the mask can be broadcast to the input without its channel axis."""
     expected = _without(inputs.shape.as_list(), axis)
     given = mask.shape.as_list()
     if len(given) > len(expected) or any(
@@ -25,7 +26,10 @@ def check_mask(mask: tf.Tensor, inputs: tf.Tensor, axis: int) -> None:
 def check_not_keras_mask(
     mask: tf.Tensor, carried: tf.Tensor | None, inputs: tf.Tensor, axis: int
 ) -> None:
-    """Keras's own masks lack the last axis, whichever one has the channels."""
+    """Raises if the mask is one that the input carries, and it runs along the channels.
+
+    Keras's own masks always lack the last axis, whichever axis has the channels.
+    """
     is_carried = carried is not None and carried.shape.is_compatible_with(mask.shape)
     if is_carried and axis < mask.shape.rank and axis != inputs.shape.rank - 1:
         raise ValueError(
@@ -72,16 +76,21 @@ class Layout:
         self._columns = [_product(trailing)] if trailing else []
 
     def for_gradient(self, gradient: tf.Tensor) -> "Layout":
-        """Reads the sizes anew, as XLA cannot take them from the forward pass of a loop."""
+        """Returns the same layout for the output's gradient.
+
+        It reads the sizes from that gradient, as XLA cannot take them from a loop's forward pass.
+        """
         gradient.set_shape(self._static_shape)
         return Layout(gradient, *self._settings)
 
     def fold(self, inputs: tf.Tensor) -> tf.Tensor:
+        """Returns the input in the shape that the kernels take."""
         if self._order:
             inputs = tf.transpose(inputs, self._order)
         return self._fold(inputs, self._shape[self._axis])
 
     def fold_mask(self, mask: tf.Tensor | None) -> tf.Tensor | None:
+        """Returns the mask in that shape, with one channel. It also hides any padding."""
         if mask is None and self._padding is None:
             return None
         shape = _without(self._shape, self._axis)
@@ -90,6 +99,7 @@ class Layout:
         return self._fold(tf.broadcast_to(given, shape, name="mask_to_input_shape"), 1)
 
     def unfold(self, outputs: tf.Tensor) -> tf.Tensor:
+        """Returns a kernel's output in the shape of the input."""
         if self._padding is None:
             outputs = tf.reshape(outputs, self._shape)
         else:
@@ -100,10 +110,12 @@ class Layout:
         outputs.set_shape(self._static_shape)
         return outputs
 
-    def carry_on(self, outputs: tf.Tensor, beta: tf.Tensor) -> tf.Tensor:
-        """Grappler carries channels-first on only from ops that it has moved itself.
+    def keep_channels_first(self, outputs: tf.Tensor, beta: tf.Tensor) -> tf.Tensor:
+        """Adds zeros to the outputs, so that Grappler keeps the following ops channels-first.
 
-        This is the cheapest of them. It would remove a zero that it could recognize.
+        Grappler passes that layout on only from an op that it has moved there itself, and a
+        `BiasAdd` is the cheapest such op. Its bias is `beta - beta`, because Grappler would remove
+        the addition of a constant zero.
         """
         if not self._order:
             return outputs

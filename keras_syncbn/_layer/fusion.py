@@ -46,7 +46,7 @@ def activate(inputs: tf.Tensor, activation: Activation) -> tf.Tensor | None:
     if residual is not None and inputs.shape[0] is None:
         output, residual = _with_equal_rows(inputs, output, residual)
     tail = kernels.Tail(activation, None if residual is None else _folded(output.layout, residual))
-    z = output.layout.carry_on(output.compute(tail), output.affine.beta)
+    z = output.layout.keep_channels_first(output.compute(tail), output.affine.beta)
 
     def backward(dz: tf.Tensor) -> tf.Tensor:
         dz = tf.convert_to_tensor(dz)

@@ -12,14 +12,14 @@ from keras_syncbn._compat import Config, Initializer, Variable, keras
 from keras_syncbn._kernels import layout
 from keras_syncbn._layer import destinations, weights
 from keras_syncbn._layer.options import LayerOptions
-from keras_syncbn._layer.training import TrainingCall, check_traceable
+from keras_syncbn._layer.training import TrainingCall
 from keras_syncbn._statistics import ownership
 from keras_syncbn._statistics.delivery import Delivery
 from keras_syncbn._statistics.moments import work_dtype
 
 
 @keras.utils.register_keras_serializable(package="keras_syncbn")
-class BatchNormReplica(_compat.layers.FitListener, keras.layers.BatchNormalization):
+class BatchNormReplica(_compat.layers.LayerBase, keras.layers.BatchNormalization):
     """Batch normalization whose moving statistics are those of the whole batch.
 
     By default the layer never assigns its statistics. It hands its moments to the optimizer as
@@ -69,6 +69,8 @@ class BatchNormReplica(_compat.layers.FitListener, keras.layers.BatchNormalizati
     held_memory: ownership.HeldMemory | None = None
     # A layer of a wrapped model passes this on to its clones, as Keras clones only the layers.
     _wraps_model = False
+    # Each conversion gives the layer a new number, by which a model sees that its trace is old.
+    conversion = 0
 
     def __init__(
         self,
@@ -188,7 +190,7 @@ class BatchNormReplica(_compat.layers.FitListener, keras.layers.BatchNormalizati
         return tf.cast(outputs, self.compute_dtype)
 
     def _train(self, inputs: tf.Tensor, mask: tf.Tensor | None, axis: int) -> tf.Tensor:
-        check_traceable(self)
+        _collectives.check_strategy()
         channels, dtype = inputs.shape[axis], self.moving_mean.dtype
         gamma, beta = (
             None if weight is None else _compat.layers.value_of(weight)

@@ -5,7 +5,7 @@ from keras_syncbn._compat import Layer, Model, keras
 
 
 def all_layers(root: Layer) -> list[Layer]:
-    return [root, *_compat.layers.sublayers(root)]
+    return [root, *_compat.sublayers(root)]
 
 
 def normalizations(root: Layer) -> list[Layer]:

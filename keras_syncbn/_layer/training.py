@@ -1,11 +1,13 @@
 """A training-mode call: it normalizes, and passes its moments on to the moving statistics."""
 
 import contextlib
+import contextvars
 import functools
+from typing import Any
 
 import tensorflow as tf
 
-from keras_syncbn import _collectives, _compat, _step
+from keras_syncbn import _collectives
 from keras_syncbn._compat import Layer, tf_internals
 from keras_syncbn._kernels import dispatch, kernels, sources
 from keras_syncbn._kernels.coefficients import Renorm
@@ -17,15 +19,19 @@ from keras_syncbn._statistics.memory import GradientUnits
 from keras_syncbn._statistics.moments import Moments
 from keras_syncbn._statistics.ownership import Owner
 
+# While a model with `recompute=True` is being called, this stands for that call.
+recomputed_call: contextvars.ContextVar[Any] = contextvars.ContextVar("recomputed", default=None)
 
-def check_traceable(layer: Layer) -> None:
-    _collectives.check_strategy()
-    if _compat.call_stack.in_vectorized_map():
-        raise ValueError(
-            f"Layer '{layer.name}' cannot train inside `tf.vectorized_map`, which drops custom "
-            "gradients. `TimeDistributed` uses it when the time axis is unknown. Apply the layer "
-            "directly to the whole input: it takes any rank."
-        )
+
+def refuse_vectorizing(layer: Layer, *tensors: tf.Tensor) -> None:
+    """Makes `tf.vectorized_map` raise if it comes to the op behind one of these tensors."""
+    message = (
+        f"Layer '{layer.name}' cannot train inside `tf.vectorized_map`, which drops custom "
+        "gradients. `TimeDistributed` uses it when the time axis is unknown. Apply the layer "
+        "directly to the whole input: it takes any rank."
+    )
+    for tensor in tensors:
+        tf_internals.refuse_vectorizing(tensor, message)
 
 
 def measure(inputs: tf.Tensor, mask: tf.Tensor | None, axis: int) -> Moments:
@@ -49,6 +55,7 @@ class TrainingCall:
 
     def normalize(self, gamma: tf.Tensor, beta: tf.Tensor, destination: Destination) -> tf.Tensor:
         """Normalizes by the batch's moments, and sends them to the destination."""
+        refuse_vectorizing(self.layer, self.x, gamma, beta)
         by = self._normalizer(gamma, beta)
         pooled = bool(by.group) or _collectives.replica_count() == 1
         report = destination.report(pooled)
@@ -66,7 +73,10 @@ class TrainingCall:
             y = backward_pass.differentiable_outputs(source, gamma, beta)
         y = output.compute() if y is None else self.layout.unfold(y)
         y = self._with_gradient(
-            self.layout.carry_on(y, by.beta), backward_pass, [source, gamma, beta], takes_sums
+            self.layout.keep_channels_first(y, by.beta),
+            backward_pass,
+            [source, gamma, beta],
+            takes_sums,
         )
         if self.options.fuse and not tf.executing_eagerly():
             output.note_on(y)
@@ -74,7 +84,7 @@ class TrainingCall:
 
     def _in_one_launch(self) -> bool:
         """A graph can drop an output that has a launch of its own, or repeat that launch alone."""
-        return tf.executing_eagerly() or not (self.options.fuse or _step.current().recomputation)
+        return tf.executing_eagerly() or not (self.options.fuse or recomputed_call.get())
 
     def _normalizer(self, gamma: tf.Tensor, beta: tf.Tensor) -> kernels.Normalizer:
         gamma, beta = tf.stop_gradient(gamma), tf.stop_gradient(beta)

@@ -83,6 +83,6 @@ def saved_weights(layer: Layer) -> list[Any]:
     if not layer.built:
         return []
     statistics = [getattr(layer, name) for name in rule_of(layer).names]
-    inner = [weight for child in _compat.layers.sublayers(layer) for weight in child.weights]
+    inner = [weight for child in _compat.sublayers(layer) for weight in child.weights]
     elsewhere = set(map(id, (*statistics, *inner, getattr(layer, "carrier", None))))
     return [weight for weight in layer.weights if id(weight) not in elsewhere] + statistics

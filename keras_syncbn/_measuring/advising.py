@@ -6,12 +6,14 @@ from collections.abc import Iterator
 import numpy as np
 import tensorflow as tf
 
-from keras_syncbn import _arguments, _compat
+from keras_syncbn import _arguments, _compat, _step
 from keras_syncbn._compat import Layer, Model, Nest, keras
 from keras_syncbn._fit import loss_weights
 from keras_syncbn._layer import layer_search
 from keras_syncbn._measuring import batches, probes
 from keras_syncbn._measuring.advice import HARMFUL_NOISE, Advice, LayerNoise, Split
+from keras_syncbn._sizes import Size
+from keras_syncbn._statistics.moments import Moments
 
 # By default it takes this many batches, or fewer if they would make more pieces than that.
 _MOST_BATCHES, _MOST_PIECES = 8, 64
@@ -159,12 +161,12 @@ def _noise(layer: Layer, pieces: np.ndarray) -> float:
 
 
 def _pooled(pieces: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
-    count, mean, squares = np.moveaxis(pieces, 3, 0)
-    total = count.sum(axes, keepdims=True)
-    center = (count * mean).sum(axes, keepdims=True) / np.maximum(total, 1)
-    return np.stack(
-        [total, center, (squares + count * (mean - center) ** 2).sum(axes, keepdims=True)], 3
-    )
+    """Merges the pieces' moments along these axes, which are kept with a length of 1."""
+    for axis in axes:
+        parts = np.moveaxis(pieces, (3, axis), (0, 1))
+        merged = np.stack(Moments(*tf.unstack(parts)).merged(), 2)
+        pieces = np.expand_dims(merged, axis)
+    return pieces
 
 
 def _options(rows: list[LayerNoise], by_layer: dict[Layer, np.ndarray]) -> dict[str, bool]:
@@ -187,9 +189,10 @@ def _loss_splits(model: Model, pieces: list[Nest], outputs: list[tuple[Nest, Nes
     ) -> tuple[float, float | None]:
         for output, mask in zip(tf.nest.flatten(predicted), tf.nest.flatten(masks)):
             _compat.tensors.set_mask(output, mask)
-        with loss_weights.in_step(model, predicted) as sizes:
+        size = Size(predicted, has_memory=False)
+        with _step.running(_step.Step(size=size)):
             value = float(tf.reduce_sum(losses(targets, predicted, weights)))
-            weight = loss_weights.weight_of(sizes)
+        weight = size.weight()
         return value, None if weight is None else float(weight.count)
 
     each = [(*first, *second) for first, second in zip(wanted, outputs)]

@@ -1,9 +1,13 @@
 """The `PreciseBN` callback."""
 
+import weakref
+
 from keras_syncbn import _arguments, _compat
 from keras_syncbn._compat import Config, Nest, keras
 from keras_syncbn._measuring.meter import Measurement, MomentMeter
 from keras_syncbn._measuring.recalibration import set_statistics
+
+_in_fit: weakref.WeakSet["PreciseBN"] = weakref.WeakSet()
 
 
 class PreciseBN(keras.callbacks.Callback):
@@ -43,28 +47,22 @@ class PreciseBN(keras.callbacks.Callback):
         self._due = False  # whether the current epoch ends with a pass
         # These are the passes since the model last trained, by whether the weights were averaged.
         self._passes: dict[bool, list[Measurement]] = {}
-        self._swaps: list[keras.callbacks.Callback] = []
+        self._averaged = False  # whether `SwapEMAWeights` has put the averages into the model
+        self._epoch = 0
         self._in_model: list[Measurement] | None = None
         self._last_batch = False
 
     def on_train_begin(self, logs: Config | None = None) -> None:
         # Bad data is reported now rather than after an epoch, if the model is built already.
         self._meter = self._new_meter() if self.model.built else None
-        # Keras does not show a callback the others, but their list is calling this.
-        if listed := _compat.call_stack.calling_instance(keras.callbacks.CallbackList):
-            self._swaps = [c for c in listed.callbacks if _compat.models.is_swapping(c) is not None]
-            kept = [
-                c for c in listed.callbacks if not (isinstance(c, _AfterSwap) and c.owner is self)
-            ]
-            listed.callbacks = [
-                e for c in kept for e in ([c, _AfterSwap(self)] if c in self._swaps else [c])
-            ]
+        self._due = self._averaged = False
+        _in_fit.add(self)
 
     def on_epoch_begin(self, epoch: int, logs: Config | None = None) -> None:
-        self._due = (epoch + 1) % self.every == 0 or epoch + 1 == self.params.get("epochs")
-        self._passes.clear()
+        self._epoch, self._due = epoch + 1, False
 
     def on_train_batch_begin(self, batch: int, logs: Config | None = None) -> None:
+        self._due = self._epoch % self.every == 0 or self._epoch == self.params.get("epochs")
         steps = self.params.get("steps")
         following = batch + _compat.models.steps_per_execution(self.model)
         self._last_batch = steps is not None and following >= steps
@@ -87,7 +85,8 @@ class PreciseBN(keras.callbacks.Callback):
             self._passes.clear()
         self._due = True
         self._run_if_due()
-        self._meter, self._swaps = None, []
+        self._meter = None
+        _in_fit.discard(self)
 
     def _new_meter(self) -> MomentMeter:
         return MomentMeter(
@@ -97,7 +96,7 @@ class PreciseBN(keras.callbacks.Callback):
     def _run_if_due(self) -> None:
         if not self._due:
             return
-        averaged = any(map(_compat.models.is_swapping, self._swaps))
+        averaged = self._averaged
         if averaged not in self._passes:
             self._meter = self._meter or self._new_meter()
             self._passes[averaged] = self._meter.run()
@@ -106,14 +105,13 @@ class PreciseBN(keras.callbacks.Callback):
             set_statistics(self.model, self._in_model)
 
 
-class _AfterSwap(keras.callbacks.Callback):
-    """Stands right behind a `SwapEMAWeights`, so no other callback sees its weights too early."""
+def _follow_swap(swap: keras.callbacks.Callback, averaged: bool) -> None:
+    """Runs right after a swap, so that no callback sees the weights with the wrong statistics."""
+    for callback in list(_in_fit):
+        # The callbacks of one `fit` share their `params`.
+        if callback.params is swap.params:
+            callback._averaged = averaged
+            callback._run_if_due()
 
-    def __init__(self, owner: PreciseBN) -> None:
-        super().__init__()
-        self.owner = owner
 
-    def _follow(self, *_: object, **__: object) -> None:
-        self.owner._run_if_due()
-
-    on_test_begin = on_test_end = on_epoch_end = _follow
+_compat.models.after_each_swap(_follow_swap)

@@ -1,17 +1,15 @@
 """Takes the moments of what a model's normalization layers receive, and leaves no trace."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
 
 import tensorflow as tf
 
-from keras_syncbn import _compat
+from keras_syncbn import _collectives, _compat, _subclassing
 from keras_syncbn._compat import Layer, Model, Nest, Variable, keras
 from keras_syncbn._layer import destinations, layer_search
 from keras_syncbn._layer.layer import BatchNormReplica, single_axis
-from keras_syncbn._layer.training import check_traceable, measure
-from keras_syncbn._patching import patched
+from keras_syncbn._layer.training import measure, refuse_vectorizing
 from keras_syncbn._statistics.moments import Moments
 
 
@@ -39,35 +37,35 @@ class Probe:
 
     @contextlib.contextmanager
     def attached(self) -> Iterator[None]:
+        """Within this, the layer's calls go through this probe."""
         with contextlib.ExitStack() as stack:
-            stack.enter_context(patched(self.layer, "call", self._probing))
+            vars(self.layer)["_syncbn_probe"] = self
+            stack.callback(vars(self.layer).pop, "_syncbn_probe")
+            stack.enter_context(_subclassing.extended([self.layer], _Probed))
             if self._is_ours:
-                take = functools.partial(self._add, True) if self._reports else lambda _: None
-                destination = functools.partial(destinations.ToCallback, take)
-                stack.enter_context(patched(self.layer, "_destination", lambda _: destination))
-                stack.enter_context(patched(self.layer, "held_memory", lambda _: None))
                 stack.enter_context(self.layer.delivery.paused())
             yield
 
-    def _probing(self, call: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
-        layer = self.layer
+    def call(
+        self, call: Callable[..., tf.Tensor], inputs: tf.Tensor, *args: object, **kwargs: object
+    ) -> tf.Tensor:
+        """Takes the moments of the inputs, and returns the layer's outputs."""
+        layer, given = self.layer, {**dict(zip(("training", "mask"), args)), **kwargs}
+        _collectives.check_strategy()
+        trains = bool(_compat.layers.in_training(layer, given.get("training")))
+        if not (trains and self._reports):
+            axis = single_axis(layer.axis) % inputs.shape.rank
+            self._add(trains, measure(inputs, given.get("mask"), axis))
+        if not (trains and self._pools):
+            return call(inputs, *args, **kwargs)
+        so_far = Moments.over_replicas(self._moments[trains].read_value())
+        layer.moving_mean.assign(tf.cast(so_far.mean, layer.moving_mean.dtype))
+        layer.moving_variance.assign(tf.cast(so_far.variance(), layer.moving_variance.dtype))
+        return call(inputs, **{**given, "training": False})
 
-        @tf.autograph.experimental.do_not_convert
-        def probed(inputs: tf.Tensor, *args: object, **kwargs: object) -> tf.Tensor:
-            given = {**dict(zip(("training", "mask"), args)), **kwargs}
-            check_traceable(layer)
-            trains = bool(_compat.layers.in_training(layer, given.get("training")))
-            if not (trains and self._reports):
-                axis = single_axis(layer.axis) % inputs.shape.rank
-                self._add(trains, measure(inputs, given.get("mask"), axis))
-            if not (trains and self._pools):
-                return call(inputs, *args, **kwargs)
-            so_far = Moments.over_replicas(self._moments[trains].read_value())
-            layer.moving_mean.assign(tf.cast(so_far.mean, layer.moving_mean.dtype))
-            layer.moving_variance.assign(tf.cast(so_far.variance(), layer.moving_variance.dtype))
-            return call(inputs, **{**given, "training": False})
-
-        return probed
+    def take_reported(self, moments: Moments) -> None:
+        if self._reports:
+            self._add(True, moments)
 
     def _add(self, trains: bool, new: Moments) -> None:
         held = self._moments[trains]
@@ -79,6 +77,22 @@ class Probe:
         for held in self._moments:
             held.assign(tf.zeros(held.shape, held.dtype), read_value=False)
         return pooled
+
+
+class _Probed(_compat.Mixin):
+    """Is mixed into a layer's class while a probe is attached. Ours then has no memory."""
+
+    _syncbn_probe: Probe
+    held_memory = property(lambda _: None)
+
+    @tf.autograph.experimental.do_not_convert
+    def call(self, inputs: tf.Tensor, *args: object, **kwargs: object) -> tf.Tensor:
+        outputs = self._syncbn_probe.call(super().call, inputs, *args, **kwargs)
+        refuse_vectorizing(self, outputs)
+        return outputs
+
+    def _destination(self) -> destinations.Destination:
+        return destinations.ToCallback(self._syncbn_probe.take_reported)
 
 
 def check_callable(caller: str, model: Model) -> None:

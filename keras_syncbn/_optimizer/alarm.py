@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
-from keras_syncbn import _compat, _step
+from keras_syncbn import _compat, _replicas
 from keras_syncbn._optimizer.pseudo_gradients import Received
 from keras_syncbn._statistics import delivery, ownership
 from keras_syncbn._statistics.ownership import Owner
@@ -62,7 +62,7 @@ class Alarm:
             for gradient, variable in pairs
             if gradient is not None and ownership.layer_of_parameter(variable) in layers
         ]
-        if not gradients or _step.local_replica():
+        if not gradients or _replicas.local_replica():
             return
         trained = tf.reduce_any(tf.not_equal(tf.concat(gradients, 0), 0))
         zeroed = trained & tf.reduce_all(tf.equal(decoded.factor, 0))

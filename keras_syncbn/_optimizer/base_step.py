@@ -6,9 +6,17 @@ from collections.abc import Callable, Iterator, Mapping
 
 import tensorflow as tf
 
-from keras_syncbn import _collectives, _compat, _step
+from keras_syncbn import _collectives, _compat
 from keras_syncbn._compat import Optimizer, Pairs
 from keras_syncbn._patching import patched
+from keras_syncbn._replicas import ReplicaLocal
+
+_running: ReplicaLocal[tuple[object, ...]] = ReplicaLocal()
+
+
+def active() -> tuple[object, ...]:
+    """Returns the updaters in whose base step the calling replica is, the outermost first."""
+    return _running.get() or ()
 
 
 @contextlib.contextmanager
@@ -20,13 +28,13 @@ def running(optimizer: Optimizer, updater: object) -> Iterator[None]:
             for each in _with_delegates(optimizer, set()):
                 name, is_plain = _compat.optimizers.summing_method(each)
                 stack.enter_context(patched(each, name, functools.partial(_summing_once, is_plain)))
-        stack.enter_context(_step.setting(base_steps=(*_step.current().base_steps, updater)))
+        stack.enter_context(_running.using((*active(), updater)))
         yield
 
 
 def _summing_once(is_plain: bool, method: Callable[[Pairs], Pairs]) -> Callable[[Pairs], Pairs]:
     def once(grads_and_vars: Pairs) -> Pairs:
-        if not _step.current().base_steps:
+        if not active():
             return method(grads_and_vars)
         if is_plain:
             return list(grads_and_vars)

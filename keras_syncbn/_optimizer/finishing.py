@@ -1,4 +1,4 @@
-"""Applies what an accumulator holds, once enough micro-batches have come."""
+"""Applies the sums of an update, once enough micro-batches have come."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -7,14 +7,14 @@ import numpy as np
 import tensorflow as tf
 
 from keras_syncbn import _compat
-from keras_syncbn._optimizer.accumulator import Accumulator
+from keras_syncbn._optimizer.sums import Sums
 
 
 @dataclasses.dataclass(frozen=True)
 class Finish:
-    """Weights are named by their places in the accumulator."""
+    """Finishes one update. Weights are named by their places in `held`."""
 
-    held: Accumulator
+    held: Sums
     update: Callable[[_compat.Pairs, tf.Tensor | None], None]  # takes the gradients and the sums
     mean: bool  # whether to average over the micro-batches, or to sum
     passed: Sequence[int]  # the weights that the base optimizer is told of

@@ -11,9 +11,8 @@ import tensorflow as tf
 from keras_syncbn import _collectives, _compat
 from keras_syncbn._compat import Nest
 from keras_syncbn._optimizer.pseudo_gradients import Received
-from keras_syncbn._statistics import memory, payload
+from keras_syncbn._statistics import payload
 from keras_syncbn._statistics.channels import Channels
-from keras_syncbn._statistics.memory import GradientUnits
 from keras_syncbn._statistics.moments import Moments
 from keras_syncbn._statistics.ownership import Owner
 from keras_syncbn._statistics.rules import Rule, Settings, as_momenta, rule_of, warmed_up
@@ -32,7 +31,7 @@ class JoinedLayers:
 
     def joined(self, name: str) -> tf.Tensor:
         """Returns the layers' statistics of this name, side by side in float64."""
-        return self.channels.join(self._variables(name))
+        return self.channels.join(self._statistics(name))
 
     def read(self, received: Mapping[Owner, Received], origin: tf.Variable | None) -> Arrival:
         """Decodes the payloads into sums about `origin`, or else about the moving means."""
@@ -71,13 +70,13 @@ class JoinedLayers:
                 warming = [layer.momentum_warmup for layer in layers]
                 early = tf.where(warming, warmed_up(momenta, updates(layers)), momenta)
             settings = Settings(momenta, as_momenta(renorm), *constants)
-            variables = [group._variables(name) for name in rule.names]
+            variables = [group._statistics(name) for name in rule.names]
             old = tuple(map(group.channels.join, variables))
             new = run_shared(_apply_rule, rule, settings, early, group.channels, old, *pooled)
             for each, values in zip(variables, new):
                 group.channels.assign(each, values)
 
-    def _variables(self, name: str) -> list[tf.Variable]:
+    def _statistics(self, name: str) -> list[tf.Variable]:
         return [_compat.layers.raw(getattr(layer, name)) for layer in self.layers]
 
     def places_in(self, other: JoinedLayers) -> np.ndarray:
@@ -107,26 +106,6 @@ class Arrival(NamedTuple):
     decoded: payload.Decoded | None = None
     origin: tf.Tensor | None = None
     sums: tf.Tensor | None = None
-
-    def remember(self, units: GradientUnits, steps: tf.Variable) -> None:
-        """Adds the micro-batch to the memories of the layers that have one."""
-        if memories := self._memories():
-            group, decoded = self.layers.select(list(memories), self.decoded)
-            carried = group.channels.join([self.received[layer].carrier for layer in memories])
-            old, count = group.channels.join(list(memories.values())), tf.cast(steps, tf.float64)
-            new = run_shared(
-                memory.update, old, decoded, carried[payload.CARRIER_ROWS :], units, count
-            )
-            group.channels.assign(list(memories.values()), new)
-
-    def forget_memories(self) -> None:
-        """Clears what another optimizer has written, for one that does not accumulate."""
-        for variable in self._memories().values():
-            variable.assign(tf.zeros(variable.shape, variable.dtype), read_value=False)
-
-    def _memories(self) -> dict[Owner, tf.Variable]:
-        layers = (layer for layer in self.layers.layers if layer in self.received)
-        return {o: _compat.layers.raw(o.held_memory.variable) for o in layers if o.held_memory}
 
 
 def _apply_rule(

@@ -43,9 +43,7 @@ class Notes:
             return _compat.components(self._variables[name])[0].numpy()
 
     def set(self, name: str, value: Any) -> None:
-        with tf.init_scope():
-            for copy in _compat.components(self._variables[name]):
-                copy.assign(value)
+        _compat.assign_each_copy(self._variables[name], value)
 
     def values(self) -> dict[str, np.ndarray]:
         """Returns what is to be saved."""

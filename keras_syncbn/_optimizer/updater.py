@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,19 +10,21 @@ import numpy as np
 import tensorflow as tf
 
 from keras_syncbn import _collectives, _compat, _step, _warnings
-from keras_syncbn._compat import BaseStep, Model, Optimizer, Pairs, Variable
-from keras_syncbn._optimizer import base_step, loss_scaling, pseudo_gradients
-from keras_syncbn._optimizer.accumulator import Accumulator, MicroBatch
+from keras_syncbn._compat import Aggregation, BaseStep, Model, Optimizer, Pairs, Variable
+from keras_syncbn._optimizer import base_step, handover, loss_scaling, memories, pseudo_gradients
 from keras_syncbn._optimizer.alarm import Alarm
 from keras_syncbn._optimizer.finishing import Finish
 from keras_syncbn._optimizer.joined_layers import Arrival, JoinedLayers
 from keras_syncbn._optimizer.notes import Notes
 from keras_syncbn._optimizer.options import OptimizerOptions
+from keras_syncbn._optimizer.saved_state import SavedState
+from keras_syncbn._optimizer.sums import MicroBatch, Sums
 from keras_syncbn._optimizer.warm_up import WarmUp
+from keras_syncbn._replicas import ReplicaLocal
+from keras_syncbn._sizes import Weight
 from keras_syncbn._statistics import delivery, ownership
 from keras_syncbn._statistics.memory import GradientUnits
 from keras_syncbn._statistics.payload import is_untouched
-from keras_syncbn._step import Aggregation, Weight
 
 _STRIDE = "schedule_stride"
 
@@ -39,15 +40,20 @@ class Updater:
         self.alarm: Alarm | None = None
         self.notes = Notes()
         self.warm_up = WarmUp(optimizer, self.notes)
+        # This is raised by each change of the options that a traced step cannot follow.
+        self.version = 0
+        # This gives the `weight` that was passed to `apply_gradients`.
+        self.given_weight: ReplicaLocal[Callable[[], Weight]] = ReplicaLocal()
+        # Keras 2 may sum the gradients in one call, and apply them in another.
+        self.aggregation: ReplicaLocal[Aggregation] = ReplicaLocal()
         self._state: dict[str, Variable] = {}
-        self._accumulator: Accumulator | None = None
+        self._sums: Sums | None = None
         # A schedule counts this many steps for each update.
         self._stride: tf.Variable | None = None
         self._base_step: BaseStep | None = None
         self._base_views = 0
         self._warned_of_memory = False
-        # These have traced a step with this optimizer. It stands here itself for a user's function.
-        self._traced_by: weakref.WeakSet[Model | Updater] = weakref.WeakSet()
+        self._in_users_function = False
 
     def __reduce__(self) -> tuple[object, ...]:
         """A copy keeps the options and the saved state, and meets its variables anew."""
@@ -62,9 +68,13 @@ class Updater:
     def finished_updates(self) -> tf.Tensor:
         return tf.convert_to_tensor(self.optimizer.iterations)
 
+    @property
+    def saved_state(self) -> SavedState:
+        return SavedState(self.optimizer, self._state)
+
     def configure(self, **changes: Any) -> None:
         """Changes some options, and keeps the slots."""
-        old, held = self.options, self._accumulator
+        old, held = self.options, self._sums
         new = dataclasses.replace(old, **changes)
         if held and new.steps != old.steps and not held.is_empty():
             raise ValueError(
@@ -73,28 +83,20 @@ class Updater:
             )
         self.options = new
         if held and new.steps != old.steps:
-            held.set_steps(new.steps)
+            _compat.assign_each_copy(held.steps, new.steps)
         if not self.accumulates:
-            self._drop_accumulator()
+            self._drop_sums()
         self.build(self.variables)
-        if new != old:
-            self._renew_traces(
-                follow=bool(held) and set(changes) == {"gradient_accumulation_steps"}
+        # A step that was traced with accumulation reads the number of micro-batches as it runs.
+        follows = held is not None and set(changes) == {"gradient_accumulation_steps"}
+        if new != old and not (follows and self.accumulates):
+            self.version += 1
+        if new != old and not follows and self._in_users_function:
+            self._in_users_function = False
+            _warnings.warn(
+                "A `tf.function` has been traced with this optimizer, and goes on with its old "
+                "options. Make that function anew."
             )
-
-    def _renew_traces(self, follow: bool) -> None:
-        """Makes the models trace their steps anew, unless their traces `follow` the change."""
-        if follow and self.accumulates:
-            return
-        for model in list(self._traced_by):
-            if not isinstance(model, Updater):
-                model.make_train_function(force=True)
-            elif not follow:
-                _warnings.warn(
-                    "A `tf.function` has been traced with this optimizer, and goes on with its old "
-                    "options. Make that function anew."
-                )
-                self._traced_by.discard(model)
 
     def build(self, variables: Sequence[Variable]) -> None:
         self.variables = self.variables or list(variables)
@@ -103,11 +105,12 @@ class Updater:
             self.take_up(ownership.owners(self.variables))
             self.warm_up.follow(ownership.owners(self.variables))
             self.notes.checkpointed.attach_to(self.optimizer)
-        if self.variables and self.accumulates and not self._accumulator:
-            self._accumulator = Accumulator(self.optimizer, self.variables, self._state)
-            self._accumulator.set_steps(self.options.steps)
+        if self.variables and self.accumulates and not self._sums:
+            self._sums = Sums(self.variables, self.saved_state.new)
+            _compat.assign_each_copy(self._sums.steps, self.options.steps)
+            memories.save_in(self.saved_state, self._sums.layers.layers)
             if self._stride is None:
-                self._stride = self.notes.add(_STRIDE, np.array(1), self._accumulator.strategy)
+                self._stride = self.notes.add(_STRIDE, np.array(1), self._sums.strategy)
 
     def follow_conversion(self, model: Model) -> None:
         """Keeps the slots and what is held, and takes up the new statistics of the model."""
@@ -128,31 +131,29 @@ class Updater:
             ours = list(filter(is_ours, model.weights))
         if list(map(id, ours)) == list(map(id, self.variables)):
             return
-        held, self.variables = self._accumulator, ours
-        self._drop_accumulator()
+        held, self.variables = self._sums, ours
+        self._drop_sums()
         self.build(ours)
-        if held and self._accumulator:
-            self._accumulator.continue_from(held)
+        if held and self._sums:
+            handover.from_sums(self._sums, held)
         self.take_up(ownership.owners(ours))
         self.warm_up.follow(ownership.owners(ours))
 
-    def _drop_accumulator(self) -> None:
-        self._accumulator = None
-        while self._state:
-            name, variable = self._state.popitem()
-            _compat.optimizers.stop_saving(self.optimizer, f"accumulation_{name}", variable)
+    def _drop_sums(self) -> None:
+        self._sums = None
+        self.saved_state.drop()
 
     def take_up(self, layers: Sequence[ownership.Owner]) -> None:
         """Becomes the layers' optimizer. A memory that another has written is no longer of use."""
         for layer in layers:
             layer.delivery.receiver = self
-            if layer.held_memory and not self._state:
-                layer.held_memory.clear()
+        if not self._state:
+            memories.clear(layers)
 
     def resume(self, pending: int, held: Pairs) -> None:
         """Goes on from a stock optimizer that may have run, with the gradients that it held."""
-        if held and self._accumulator:
-            self._accumulator.resume(pending, held)
+        if held and self._sums:
+            handover.from_stock(self._sums, pending, held)
             has_run = pending or self.finished_updates.numpy()
             self.notes.set(_STRIDE, self.options.steps if has_run else 1)
 
@@ -161,7 +162,7 @@ class Updater:
         if self._stride is None:
             return updates
         stride = tf.convert_to_tensor(self._stride)
-        pending = tf.convert_to_tensor(self._accumulator.pending) if self._accumulator else 0
+        pending = tf.convert_to_tensor(self._sums.pending) if self._sums else 0
         step = tf.cast(updates, tf.int64) * stride + tf.minimum(stride - 1, pending)
         return tf.cast(step, updates.dtype)
 
@@ -178,21 +179,21 @@ class Updater:
         return self._base_views > 0
 
     def in_base_step(self) -> bool:
-        return self in _step.current().base_steps
-
-    def weighted(
-        self, source: Callable[[], Weight | None]
-    ) -> contextlib.AbstractContextManager[None]:
-        """Gives a weight to the micro-batches that the calling replica applies within this."""
-        return _step.setting(weights={**_step.current().weights, self: source})
+        return self in base_step.active()
 
     def _weight(self) -> Weight | None:
+        """Returns how much the current micro-batch counts. None means 1."""
         if not self.accumulates or self.options.accumulation_reduction != "mean":
             return None
         step = _step.current()
         # An optimizer that another delegates to sees the other's micro-batches.
-        outer = [u for u in step.base_steps if isinstance(u, Updater) and not u.accumulates]
-        return next((step.weights[u]() for u in (self, *outer) if u in step.weights), None)
+        outer = [u for u in base_step.active() if isinstance(u, Updater) and not u.accumulates]
+        for updater in (self, *outer):
+            if given := updater.given_weight.get():
+                return given()
+            if step.size and updater in step.updaters:
+                return step.size.weight()
+        return None
 
     def gradient_units(self) -> GradientUnits:
         """Tells a backward pass the loss scale and the weight of its micro-batch, where known."""
@@ -202,8 +203,9 @@ class Updater:
     def apply(self, pairs: Pairs, step: BaseStep, earlier: Aggregation | None = None) -> None:
         """Takes one micro-batch. `earlier` says what Keras 2 has done to its gradients."""
         self._check(pairs)
+        self._note_trace()
         self._base_step, earlier = step, earlier or Aggregation()
-        if _step.current().base_steps:
+        if base_step.active():
             earlier = earlier._replace(summed=True)
         weights = [(g, v) for g, v in pairs if not ownership.is_statistic(v)]
         arrival, checks = self._receive(pairs, weights)
@@ -212,18 +214,18 @@ class Updater:
         if self._sums_each_micro_batch():
             batch = _sum_over_replicas(batch, earlier.summed)
         with tf.control_dependencies(checks):
-            if self._accumulator:
-                self._accumulate(self._accumulator, batch, arrival, earlier)
+            if self._sums:
+                self._accumulate(self._sums, batch, arrival, earlier)
             else:
                 self._update(arrival.layers, arrival.origin, batch.gradients, batch.sums)
-                arrival.forget_memories()
+                memories.clear_in_step(arrival)
 
     def _sums_each_micro_batch(self) -> bool:
-        return not self._accumulator or not self.options.sync_after_accumulate
+        return not self._sums or not self.options.sync_after_accumulate
 
     def _receive(self, pairs: Pairs, weights: Pairs) -> tuple[Arrival, list[tf.Operation]]:
         """Reads the pseudo-gradients. Also returns the checks that must precede any update."""
-        received, held = pseudo_gradients.collect(pairs, self), self._accumulator
+        received, held = pseudo_gradients.collect(pairs, self), self._sums
         self._warn(pairs, list(received))
         self.warm_up.include(list(received))
         if held:
@@ -239,11 +241,13 @@ class Updater:
         return arrival, checks
 
     def _accumulate(
-        self, held: Accumulator, batch: MicroBatch, arrival: Arrival, earlier: Aggregation
+        self, held: Sums, batch: MicroBatch, arrival: Arrival, earlier: Aggregation
     ) -> None:
         """Holds the micro-batch, and updates if it is the last."""
         scale = self.loss_scaling.scale() if earlier.loss_scale is None else earlier.loss_scale
-        arrival.remember(GradientUnits(scale, batch.weight and batch.weight.factor), held.steps)
+        memories.write(
+            arrival, GradientUnits(scale, batch.weight and batch.weight.factor), held.steps
+        )
         totals, share = self._sums_each_micro_batch(), 1 / _collectives.replica_count()
         held.add(batch, share if totals or earlier.summed else 1, share if totals else 1)
         passed = held.places(v for _, v in batch.gradients)
@@ -256,7 +260,7 @@ class Updater:
                 "`flush()` updates all replicas at once, but was called by one of them. Call it "
                 "outside `strategy.run`, and outside `train_step`."
             )
-        if held := self._accumulator:
+        if held := self._sums:
             with _compat.scope_of(held.strategy):
                 self._finish(held, range(len(held.weights))).when_due(1)
 
@@ -267,20 +271,27 @@ class Updater:
                 "Gradients must be applied by each replica, but were applied in the strategy's "
                 "scope. Apply them inside `strategy.run`."
             )
-        if not tf.executing_eagerly():
-            self._traced_by.add(_compat.call_stack.calling_instance(Model) or self)
-        if self._accumulator:
-            self._accumulator.check_known(variable for _, variable in pairs)
+        if self._sums:
+            self._sums.check_known(variable for _, variable in pairs)
         if pairs and all(gradient is None for gradient, _ in pairs):
             raise ValueError(
                 "No gradients provided for any variable. Compute the loss inside the tape, from "
                 "the model's outputs."
             )
 
+    def _note_trace(self) -> None:
+        """A model traces its step anew when the options change, but a user must be told to."""
+        if tf.executing_eagerly():
+            return
+        if (traced_with := _step.current().traced_with) is None:
+            self._in_users_function = True
+        else:
+            traced_with[self] = self.version
+
     def _warn(self, pairs: Pairs, received: list[ownership.Owner]) -> None:
         step = _step.current()
         self.loss_scaling.warn_of_unwrapped_scaler()
-        if not step.base_steps:
+        if not base_step.active():
             pseudo_gradients.warn_of_parameters_alone(pairs)
         if self.accumulates:
             delivery.warn_of_other_loss(o for o in received if o.delivery.saw_other_loss)
@@ -296,7 +307,7 @@ class Updater:
                 "`gradient_accumulation_steps`, or the layers `synchronized=True` instead."
             )
 
-    def _finish(self, held: Accumulator, *arguments: Any) -> Finish:
+    def _finish(self, held: Sums, *arguments: Any) -> Finish:
         update = functools.partial(self._update, held.layers, held.origin)
         return Finish(held, update, self.options.accumulation_reduction == "mean", *arguments)
 

@@ -9,11 +9,11 @@ import numpy as np
 import tensorflow as tf
 
 from keras_syncbn import _collectives, _compat, _subclassing
-from keras_syncbn._compat import Config, Optimizer
+from keras_syncbn._compat import Config, Optimizer, keras
 from keras_syncbn._optimizer.alarm import assert_on_host
 from keras_syncbn._optimizer.options import NAMES, OptimizerOptions
 from keras_syncbn._optimizer.updater import Updater
-from keras_syncbn._step import Weight
+from keras_syncbn._sizes import Weight
 
 _NOTES = "notes"
 
@@ -117,7 +117,9 @@ class _OptimizerMixin(_compat.Mixin):
                 '`weight` and `accumulation_reduction="sum"` exclude each other, as only a mean '
                 "has weights. Drop `weight`, and multiply the loss by it if you need to."
             )
-        with self._syncbn.weighted(functools.partial(_mean_weight, _checked_weight(weight))):
+        with self._syncbn.given_weight.using(
+            functools.partial(_mean_weight, _checked_weight(weight))
+        ):
             return super().apply_gradients(grads_and_vars, *args, **kwargs)
 
     @tf.autograph.experimental.do_not_convert
@@ -164,7 +166,7 @@ def _checked_weight(weight: Any) -> tf.Tensor:
 
 def _mean_weight(weight: tf.Tensor) -> Weight:
     mean = _collectives.sum_on_host(weight) / _collectives.replica_count()
-    return Weight(mean, mean)
+    return Weight(mean)
 
 
 class WrappedOptimizer(_subclassing.Loader):
@@ -177,6 +179,10 @@ class WrappedOptimizer(_subclassing.Loader):
 
 def _from_config(config: Config, make_base: Callable[[Config], Optimizer]) -> Any:
     options, notes = _pop_options(config), config.pop(_NOTES, {})
+    # Keras 2's reader of `.h5` files would make a loss scaler's inner optimizer by its stock name.
+    name, inner = keras.utils.get_registered_name(WrappedOptimizer), config.get("inner_optimizer")
+    if isinstance(inner, dict) and inner.get("registered_name") == name:
+        config["inner_optimizer"] = {**inner, "class_name": name}
     optimizer = _wrap_instance(make_base(config), **options)
     optimizer._syncbn.notes.load(notes)
     return optimizer
@@ -208,7 +214,7 @@ def _wrap_instance(optimizer: Optimizer, **options: Any) -> Any:
         updater = Updater(optimizer)
         steps = vars(optimizer).pop("gradient_accumulation_steps", None)
         vars(optimizer)["_syncbn"] = updater
-        object.__setattr__(optimizer, "__class__", _wrap_class(optimizer.__class__, None))
+        _compat.set_class(optimizer, _wrap_class(optimizer.__class__, None))
         updater.configure(gradient_accumulation_steps=steps or None)
         updater.build(variables)
         updater.resume(pending, held)

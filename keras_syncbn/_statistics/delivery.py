@@ -3,12 +3,12 @@
 import collections
 import contextlib
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Protocol
 
 import tensorflow as tf
 
-from keras_syncbn import _compat, _step, _warnings
+from keras_syncbn import _compat, _replicas, _step, _warnings
 from keras_syncbn._compat import Layer
 from keras_syncbn._statistics.memory import GradientUnits
 
@@ -60,9 +60,9 @@ class Delivery:
 
     def note_training_call(self, layer: Layer) -> None:
         self.last_call_trained = self.undelivered = True
-        if note := _step.current().note_training:
-            note(layer, self.deliveries)
-        if not tf.executing_eagerly() or _step.local_replica():
+        if (trained := _step.current().trained) is not None:
+            trained.setdefault(layer, self.deliveries)
+        if not tf.executing_eagerly() or _replicas.local_replica():
             return
         self._eager_calls += 1
         if self._eager_calls % _CALLS_PER_CHECK == 0:
@@ -84,7 +84,7 @@ class Delivery:
     def note_backward_pass(self) -> None:
         # The body of a loop is traced once, and may run any number of times.
         passes = 2 if _compat.tf_internals.in_control_flow() else 1
-        self._passes[_step.local_replica()] += passes
+        self._passes[_replicas.local_replica()] += passes
 
     def note_arrival(self) -> None:
         """Notes that a payload has reached a wrapped optimizer, or the loss scaler before one."""
@@ -97,17 +97,13 @@ class Delivery:
         self.receiver = optimizer
         self.note_arrival()
         # A function that was traced earlier repeats the passes that it had then.
-        self._last_passes = self._passes.pop(_step.local_replica(), self._last_passes)
+        self._last_passes = self._passes.pop(_replicas.local_replica(), self._last_passes)
         return self._last_passes
 
 
-@contextlib.contextmanager
-def watching_step() -> Iterator[None]:
-    """Warns of the layers that train in this step, and whose statistics it does not apply."""
-    layers: dict[Layer, int] = {}
-    with _step.setting(note_training=layers.setdefault):
-        yield
-    missed = (layer for layer, before in layers.items() if layer.delivery.deliveries == before)
+def warn_of_undelivered(trained: Mapping[Layer, int]) -> None:
+    """Warns of the layers that have trained in a step, and have had no delivery since."""
+    missed = (layer for layer, before in trained.items() if layer.delivery.deliveries == before)
     warn_of_stale(missed, "their statistics reach no wrapped optimizer in `train_step`")
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Protocol
 
+import numpy as np
 import tensorflow as tf
 
 from keras_syncbn import _compat
@@ -25,9 +26,8 @@ class HeldMemory:
         self.variable = _compat.layers.loose_variable(name, shape, dtype)
 
     def clear(self) -> None:
-        with tf.init_scope():
-            for copy in _compat.components(_compat.layers.raw(self.variable)):
-                copy.assign(tf.zeros(copy.shape, copy.dtype))
+        raw = _compat.layers.raw(self.variable)
+        _compat.assign_each_copy(raw, np.zeros(raw.shape, raw.dtype.as_numpy_dtype))
 
 
 class Owner(Protocol):

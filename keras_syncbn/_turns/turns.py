@@ -16,7 +16,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_syncbn import _compat, _step
+from keras_syncbn import _compat, _replicas
 from keras_syncbn._compat import Layer, Nest, tf_internals
 from keras_syncbn._turns import attributes
 from keras_syncbn._turns.attributes import Attributes
@@ -35,7 +35,7 @@ def keep_apart(*layers: Layer) -> None:
         return
     if len(context.strategy.extended.worker_devices) == 1:
         return
-    place = _step.local_replica()
+    place = _replicas.local_replica()
     if "_syncbn_run" not in vars(context):
         run = vars(context)["_syncbn_run"] = _waiting.get(context.strategy) or _Run(
             context.strategy
@@ -51,8 +51,24 @@ def keep_apart(*layers: Layer) -> None:
 def checked_results(results: Nest) -> Nest:
     """Returns a step's results, or raises if any of them is another replica's tensor."""
     if run := getattr(tf.distribute.get_replica_context(), "_syncbn_run", None):
-        run.check_reads(_step.local_replica(), tf_internals.tensors_among(results))
+        run.check_reads(_replicas.local_replica(), tf_internals.tensors_among(results))
     return results
+
+
+def own_operations() -> Callable[[tf.Operation], bool]:
+    """Returns a test of whether an op, if it is traced from now on, is the calling replica's."""
+    keep_apart()
+    if (run := getattr(tf.distribute.get_replica_context(), "_syncbn_run", None)) is None:
+        return lambda _: True
+    place, device = _replicas.local_replica(), tf.no_op().device
+    run.start_turn(place)
+
+    def is_own(operation: tf.Operation) -> bool:
+        # What is traced between the turns, such as a collective, belongs to its device's replica.
+        maker = run.maker(tf_internals.serial_of(operation.outputs[0])) if operation.outputs else -1
+        return maker == place or (maker == -1 and operation.device == device)
+
+    return is_own
 
 
 @dataclasses.dataclass
@@ -63,6 +79,8 @@ class _Replica:
     own: Attributes = dataclasses.field(default_factory=dict)
     # These attributes hold a tensor of an earlier replica that this one has left in place.
     borrowed: Attributes = dataclasses.field(default_factory=dict)
+    # It has given these attributes a value without tensors, such as None, while another waited.
+    cleared: Attributes = dataclasses.field(default_factory=dict)
     is_waiting: bool = False
 
 
@@ -98,7 +116,7 @@ class _Run:
                     self._give(other, found)
 
     def _add(self, root: Layer) -> list[Layer]:
-        every = root, *_compat.layers.sublayers(root)
+        every = root, *_compat.sublayers(root)
         new = [layer for layer in every if id(layer) not in self._layers]
         self._layers.update({id(layer): layer for layer in new})
         self._users_layers += filter(attributes.runs_users_code, new)
@@ -110,7 +128,7 @@ class _Run:
         """Runs around a replica's `merge_call`, through which all communication goes."""
 
         def merging(*args: Any, **kwargs: Any) -> Any:
-            self._start_turn(-1)
+            self.start_turn(-1)
             # The function may start a run of its own.
             del _waiting[self._strategy]
             try:
@@ -129,13 +147,25 @@ class _Run:
     def _waiting(self, place: int) -> Iterator[None]:
         _waiting[self._strategy], self._replicas[place].is_waiting = self, True
         try:
-            with _compat.layers.before_each_call(keep_apart):
+            with (
+                _compat.layers.before_each_call(keep_apart),
+                _compat.before_method("__setattr__", self._note_assignment),
+            ):
                 yield
         finally:
             self._replicas[place].is_waiting = False
-            self._start_turn(place)  # This holds too if the merge is refused, and Keras goes on.
+            self.start_turn(place)  # This holds too if the merge is refused, and Keras goes on.
             if not any(replica.is_waiting for replica in self._replicas):
                 _waiting.pop(self._strategy, None)
+
+    def _note_assignment(self, layer: Layer, name: str, value: object) -> None:
+        if tf.distribute.in_cross_replica_context() or not attributes.runs_users_code(layer):
+            return
+        cleared = self._replicas[_replicas.local_replica()].cleared
+        if value is None or isinstance(value, int | float):
+            cleared[id(layer), name] = attributes.Kept(layer, name, value, None, frozenset())
+        else:
+            cleared.pop((id(layer), name), None)
 
     def _pause(self, place: int) -> None:
         while self._roots:
@@ -153,7 +183,7 @@ class _Run:
             for key, kept in now.items()
             if key not in replica.own and any(0 <= self._owner(t) < place for t in kept.tensors)
         }
-        self._start_turn(place + 1)
+        self.start_turn(place + 1)
 
     def _give(self, place: int, kept: Attributes) -> None:
         self._replicas[place].own |= kept
@@ -172,19 +202,27 @@ class _Run:
                 kept.put_back()
             elif not kept.is_current():
                 del replica.own[name]
+        # An earlier replica may have filled in an attribute that this one has yet to fill.
+        for kept in replica.cleared.values():
+            if kept.current_tensors():
+                kept.put_back()
         # A cache stays as it is. Whatever the earlier replica has reset by now was its own.
         for kept in replica.borrowed.values():
             if not kept.tensors <= kept.current_tensors():
                 raise _mixed_up(place, f"the tensor in {kept}")
         self._at_start_of_turn = attributes.kept_on(self._users_layers)
 
-    def _start_turn(self, place: int) -> None:
+    def start_turn(self, place: int) -> None:
         self._turn_starts.append(tf_internals.next_serial())
         self._turn_owners.append(place if place < len(self._replicas) else -1)
 
+    def maker(self, serial: int) -> int:
+        """Returns the replica in whose turn a tensor was made, or -1 if it was in none's."""
+        return self._turn_owners[bisect.bisect(self._turn_starts, serial) - 1]
+
     def _owner(self, serial: int) -> int:
         """Returns the replica that made or first kept a tensor, or -1 if it belongs to all."""
-        owner = self._turn_owners[bisect.bisect(self._turn_starts, serial) - 1]
+        owner = self.maker(serial)
         return self._keepers.get(serial, -1) if owner < 0 else owner
 
     def check_reads(self, place: int, tensors: Sequence[tf.Tensor]) -> None:
@@ -211,7 +249,7 @@ def _check_reads(run: weakref.ref[_Run], place: int, tensors: Sequence[tf.Tensor
 
 def _is_optimizers_own(tensor: tf.Tensor) -> bool:
     """Keras 2's legacy Nadam keeps a value on itself across a turn, the same for all replicas."""
-    optimizer = _compat.call_stack.calling_instance(_compat.optimizers.OPTIMIZERS)
+    optimizer = next(_compat.call_stack.calling_optimizers(), None)
     return optimizer is not None and any(value is tensor for value in vars(optimizer).values())
 
 
@@ -230,5 +268,5 @@ def _mixed_up(place: int, tensor: str) -> ValueError:
         "share the model's Python objects, and take turns wherever a layer, a loss or the "
         "optimizer communicates. Return the tensor from `call`, or pass it to `add_loss`, or keep "
         "it in an attribute of a layer or model of your own class. Each call must first give that "
-        "attribute a new tensor, list or dict: start a sum from `tf.zeros(())`, and not from 0.0."
+        "attribute a new value, list or dict."
     )

@@ -247,3 +247,27 @@ def test_a_checkpoint_straight_after_prepare_resumes_exactly(scaled, tmp_path):
     resumed.optimizer.build(resumed.trainable_weights)
     tf.train.Checkpoint(model=resumed).read(path).expect_partial()
     h.assert_close(trained_on(resumed), trained_on(model), 1e-6)
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_freezing_takes_effect_at_the_next_compile_as_without_prepare(whole):
+    """That is how a discriminator trains on while it is frozen inside its GAN."""
+    results = []
+    for prepared in (False, True):
+        model = models.small()
+        model.compile("sgd", "mse")
+        models.fit(model, models.X, 8)
+        (frozen := model if whole else model.layers[1]).trainable = False
+        if prepared:
+            ksb.prepare(model, unbiased=False)
+        models.fit(model, models.X + 1, 8)
+        assert not frozen.trainable and not frozen.trainable_weights
+        results.append(models.values(model))
+    h.assert_close(*results)
+    frozen.trainable = True
+    model.layers[1].trainable = False
+    model.compile(model.optimizer, "mse")
+    before = model.layers[1].get_weights()
+    for _ in range(2):
+        models.fit(ksb.prepare(model), models.X, 8)
+    h.assert_close(model.layers[1].get_weights(), before, 0)

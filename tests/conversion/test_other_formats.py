@@ -41,6 +41,20 @@ def test_an_h5_file_resumes_exactly(build, tmp_path):
     h.assert_close(values(loaded), values(model), 0)
 
 
+@h.keras_2_only
+@pytest.mark.filterwarnings("ignore:You are saving your model as an HDF5 file")
+def test_an_h5_file_loads_with_a_loss_scaler(tmp_path):
+    model = ksb.prepare(randomized(models.small()))
+    scaler = keras.mixed_precision.LossScaleOptimizer(keras.optimizers.SGD(), initial_scale=8.0)
+    model.compile(scaler, keras.losses.Huber())
+    fit(model, X, 4)
+    model.save(tmp_path / "model.h5")
+    loaded = keras.models.load_model(tmp_path / "model.h5")
+    for each in (model, loaded):
+        fit(each, X, 4)
+    h.assert_close(values(loaded), values(model), 1e-6)
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:You are saving your model as an HDF5 file")
 @pytest.mark.parametrize("compiled", [False, True])

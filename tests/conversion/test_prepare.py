@@ -1,8 +1,5 @@
 """`prepare`, the warm-up, `stock_weights` and `revert(copy=True)`."""
 
-import json
-import zipfile
-
 import numpy as np
 import pytest
 
@@ -11,6 +8,7 @@ from tests.helpers import harness as h
 from tests.helpers import models, reference
 from tests.helpers.harness import keras
 from tests.helpers.models import Norm, fit, small, values
+from tests.helpers.optimizers import step_on_pieces, weights
 
 layers = keras.layers
 X = np.concatenate(h.pieces([(8, 3)] * 4)) / 2
@@ -88,7 +86,11 @@ def test_a_stock_run_switches_over(policy, tmp_path):
         # Adam would magnify the rounding in the gradient of a bias before normalization.
         first = layers.Dense(6, use_bias=False)
         model = keras.Sequential([keras.Input((3,)), first, *small().layers[1:]])
-        model.compile(keras.optimizers.Adam(0.01), "mse", metrics=["mae"])
+        optimizer = keras.optimizers.Adam(0.01)
+        if policy == "mixed_float16":
+            # The default scale would overflow, and skip the first updates.
+            optimizer = keras.mixed_precision.LossScaleOptimizer(optimizer, initial_scale=64.0)
+        model.compile(optimizer, "mse", metrics=["mae"])
         fit(model, X, 8, epochs=2)
         return model
 
@@ -98,8 +100,13 @@ def test_a_stock_run_switches_over(policy, tmp_path):
     saves_all = policy == "float32" or h.KERAS_3
     model = keras.models.load_model(tmp_path / "stock.keras") if saves_all else trained()
     ksb.prepare(model, unbiased=False, momentum_warmup=False)
-    ours, expected = (fit(each, X, 8).history for each in (model, stock))
+    restarted = trained()
+    restarted.compile(type(stock.optimizer).from_config(stock.optimizer.get_config()), "mse")
+    ours, expected, _ = (fit(each, X, 8).history for each in (model, stock, restarted))
     tolerance = 1e-5 if policy == "float32" else 2e-3
+    assert getattr(model.optimizer, "inner_optimizer", model.optimizer).iterations.numpy() == 12
+    # An optimizer that has lost its slots misses the bound.
+    assert np.abs(values(restarted)[0] - values(stock)[0]).max() > 2 * tolerance
     h.assert_close([*values(model), ours["mae"]], [*values(stock), expected["mae"]], tolerance)
     if not saves_all:
         return
@@ -113,17 +120,21 @@ def test_a_stock_run_switches_over(policy, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("replicas", [0, 2])
 def test_preparing_in_the_middle_of_an_update_keeps_what_is_held(replicas):
-    results = []
-    for switch in (False, True):
-        with h.scope(replicas):
-            model = ksb.wrap_model(small())
-            model.compile(h.SGD(0.1, momentum=0.9, gradient_accumulation_steps=2), "mse")
-        fit(model, X[:24], 8)
-        if switch:
-            ksb.prepare(model)
-        fit(model, X[8:], 8)
-        results.append(values(model)[:4])
-    h.assert_close(*results)
+    stock, optimizer = h.dense_model(Norm), keras.optimizers.SGD(0.1, momentum=0.9)
+    for update in np.split(X, 2):
+        step_on_pieces(stock, optimizer, np.split(update, 2 * (replicas or 1)))
+    with h.scope(replicas):
+        model = ksb.wrap_model(h.dense_model(Norm))
+        model.compile(
+            h.SGD(0.1, momentum=0.9, gradient_accumulation_steps=2), "mse", loss_weights=[2.0]
+        )
+    model.fit(X[:24], X[:24, :2], 8, shuffle=False, verbose=0)
+    assert model.optimizer.iterations.numpy() == 1
+    before = values(model)[2:4]
+    ksb.prepare(model).fit(X[24:], X[24:, :2], 8, shuffle=False, verbose=0)
+    assert model.optimizer.iterations.numpy() == 2
+    h.assert_close(weights(model), weights(stock))
+    h.assert_statistics(model.layers[0], reference.moving([X[24:]], 0.5, *before))
 
 
 @pytest.mark.parametrize("build", models.BUILDERS)
@@ -149,11 +160,3 @@ def test_a_copy_is_stock_and_the_model_trains_on(build):
     assert model.optimizer is optimizer and any(map(ksb.is_statistic, model.weights))
     model.set_weights([weight + 1 for weight in values(model)])
     h.assert_close([copy(X)], [expected], 1e-6)
-
-
-def test_a_file_names_the_package_where_keras_reports_a_missing_class(tmp_path):
-    model = ksb.prepare(small())
-    cls = type(model)
-    model.save(tmp_path / "model.keras")
-    config = json.loads(zipfile.ZipFile(tmp_path / "model.keras").read("config.json"))
-    assert "keras_syncbn" in config["class_name"] and type(model) is cls

@@ -6,12 +6,12 @@ import tensorflow as tf
 from tensorflow.python.distribute import mirrored_run, mirrored_strategy
 
 import keras_syncbn as ksb
+from benchmarks.collectives import Counter
 from keras_syncbn import _compat
 from keras_syncbn._compat import tf_internals
 from keras_syncbn._kernels import dispatch
 from tests.helpers import harness as h
 from tests.helpers import reference
-from tests.helpers.collectives import Counter
 from tests.helpers.harness import keras
 
 
@@ -74,7 +74,10 @@ def test_a_step_that_xla_compiles_for_each_gpu_traces(monkeypatch, wrapped):
     h.build(2, model.optimizer, model.trainable_weights)
     data = tf.data.Dataset.from_tensors((tf.ones((4, 3)), tf.ones((4, 2))))
     batches = iter(strategy.experimental_distribute_dataset(data))
-    traced = model.make_train_function().get_concrete_function(batches)
+    function = model.make_train_function()
+    traced = (function.traced_execution if wrapped else function.function).get_concrete_function(
+        batches
+    )
     compiled = [f for f in functions_of(traced) if f.attr["_XlaMustCompile"].b]
     kinds = {node.op for f in compiled for node in f.node_def}
     # Keras compiles the whole step, and a wrapped model only its calls.

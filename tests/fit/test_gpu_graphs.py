@@ -56,8 +56,7 @@ def step_of_fit(gpus, blocks, options, jit=False):
     batches = iter(strategy.experimental_distribute_dataset(data))
 
     def trace(_):
-        step = tf.function(model.train_function.__call__) if h.KERAS_3 else model.train_function
-        raise Traced(step.get_concrete_function(batches))
+        raise Traced(model.train_function.traced_execution.get_concrete_function(batches))
 
     with pytest.raises(Traced) as stopped:
         model.fit(data, verbose=0, callbacks=[keras.callbacks.LambdaCallback(on_train_begin=trace)])

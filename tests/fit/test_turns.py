@@ -145,8 +145,33 @@ class OnlyIfUnset(Keeping):
         return hidden
 
 
+class FilledLater(Keeping):
+    """Clears the attribute before one turn, and fills it before the next."""
+
+    empty = None
+
+    def call(self, x, training=None):
+        self.hidden, first = self.empty, self.first(x)
+        y = self.norm(x, training=training)
+        self.keep(first)
+        y += self.norm(x, training=training)
+        self.add_loss(tf.reduce_mean(self.hidden**2))
+        return y
+
+    def keep(self, x):
+        if self.hidden is None:
+            self.hidden = x
+
+
+class SummedFromZero(FilledLater):
+    empty = 0.0
+
+    def keep(self, x):
+        self.hidden += x
+
+
 @pytest.mark.parametrize("eagerly", EAGERLY)
-@pytest.mark.parametrize("cls", [Keeping, InNewDict, InClearedList])
+@pytest.mark.parametrize("cls", [Keeping, InNewDict, InClearedList, FilledLater, SummedFromZero])
 def test_a_tensor_on_self_stays_its_replicas_own(cls, eagerly):
     found = one_update(lambda: [unit(), Norm()], {"synchronized": True}, eagerly, cls)
     h.assert_close(found, [5, 10])

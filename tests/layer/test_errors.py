@@ -5,7 +5,6 @@ import pytest
 import tensorflow as tf
 
 import keras_syncbn as ksb
-from keras_syncbn import _compat
 from tests.helpers import harness as h
 from tests.helpers import reference
 from tests.helpers.harness import keras
@@ -41,6 +40,10 @@ def test_vectorized_map_is_refused_in_training_only():
     layer = h.built_layer((None, 3))
     with pytest.raises(ValueError, match=r"vectorized_map.*directly"):
         tf.vectorized_map(lambda x: layer(x, training=True), tf.ones((2, 4, 3)))
+    traced = tf.function(lambda x: layer(x, training=True))
+    traced(X[:4])
+    with pytest.raises(ValueError, match="vectorized_map"):
+        tf.vectorized_map(traced, tf.ones((2, 4, 3)))
     h.assert_close([tf.vectorized_map(layer, X[None])[0]], [layer(X)])
 
 
@@ -179,14 +182,14 @@ def test_another_backend_is_refused():
 
 
 @h.keras_3_only
-def test_a_keras_that_would_escape_the_guard_is_refused(monkeypatch):
-    def assign_from_elsewhere(self, gradients, variables):
-        list(map(lambda pair: pair[0].assign(pair[1]), zip(variables, gradients)))  # noqa: C417
+def test_an_optimizer_that_assigns_through_a_helper_is_refused_too():
+    class Indirect(keras.optimizers.SGD):
+        def apply(self, gradients, variables):
+            list(map(lambda pair: pair[0].assign(pair[1]), zip(variables, gradients)))  # noqa: C417
 
-    monkeypatch.setattr(keras.optimizers.SGD, "apply", assign_from_elsewhere)
-    _compat.layers._check_refusal.cache_clear()
-    with pytest.raises(RuntimeError, match="overwrite the moving statistics"):
-        h.built_layer((None, 3))
+    layer = h.built_layer((None, 3))
+    with pytest.raises(ValueError, match="wrap_optimizer"):
+        Indirect().apply([tf.ones(3)], [layer.moving_mean])
 
 
 @h.keras_3_only

@@ -4,18 +4,19 @@ A new Keras that renamed a private method would otherwise just skip our override
 """
 
 import ast
+import functools
 import importlib
 import re
 import types
 from pathlib import Path
 
 import numpy as np
+import pytest
 import tensorflow as tf
 from tensorflow.python.distribute import distribute_lib
 from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function import attributes
 from tensorflow.python.framework import ops
-from tensorflow.python.ops.parallel_for import control_flow_ops
 
 from keras_syncbn import _compat
 from tests.helpers import harness as h
@@ -31,10 +32,7 @@ MODULES = {
 # These belong to Python or to this package, or end public names.
 NOT_THEIRS = """
     _asdict _fields _replace _JIT _constraint _initializer _regularizer
-    _asked_synchronized _delivery _holders
-    _aggregate _build_on _earlier_sum _intercept _look_for_scaler _note_metrics_read _protect
-    _sharded_paths
-    _for_iterator _model _one_step _replica_step _run _run_merging _strategy _trace _traces
+    _aggregate _build_on _earlier_sum _intercept _look_for_scaler _protect _sharded_paths
 """
 
 
@@ -70,23 +68,22 @@ def stock_objects():
     yield types.SimpleNamespace(**{attributes.NO_INLINE: True}), "_noinline"
     yield ops.gradient_registry, "_registry"
     yield tf.function(tf.sin).get_concrete_function(1.0).outputs[0].op, "_gradient_function"
-    yield control_flow_ops, "_pfor_impl"
     yield keras.layers.Masking()(tf.ones((1, 1, 1))), "_keras_mask"
     yield keras.activations.sigmoid(tf.ones(1)), "_keras_logits"
     if h.KERAS_3:
         yield layer, "_build_shapes_dict _delete_tracking _flatten_layers _reduction_axes"
         yield layer, "_get_call_context _losses _track_variable _untrack_variable _tracker"
-        yield layer.gamma, "_initialize _path _value"
+        yield layer.gamma, "_initialize _path _trainable _value"
         yield optimizer, "_accumulated_gradients _all_reduce_sum_gradients _distribution_strategy"
         yield optimizer, "_iterations _learning_rate _model_variables_moving_average"
         yield optimizer, "_track_variable _tracker _trainable_variables"
         yield optimizer, "_get_current_learning_rate _trainable_variables_indices _variables"
         yield model, "_compile_config _compile_loss _compile_metrics _distribute_strategy"
-        yield model, "_loss_tracker _make_function"
+        yield model, "_loss_tracker"
         yield model, "_maybe_symbolic_build"
         yield model._compile_loss, "_flat_losses _user_loss _user_loss_weights"
         yield keras.losses.Dice(), "_fn_kwargs"
-        yield keras.callbacks.SwapEMAWeights(), "_ema_weights_in_model"
+        yield keras.callbacks.SwapEMAWeights(), "_ema_weights_in_model _swap_variables"
         yield tf.type_spec_from_value(h.distribute(2, [1.0, 2.0])), "_value_specs"
         yield model, "_jit_compile"
         trainer = _compat.selection.internal("backend.tensorflow.trainer")
@@ -97,13 +94,13 @@ def stock_objects():
             keras.mixed_precision.LossScaleOptimizer(inner)
             yield inner, "_is_wrapped_by_loss_scale_optimizer"
         yield layer, "_data_format _flatten_layers _get_training_value _param_shape"
-        yield layer, "_trainable_weights _non_trainable_weights _eager_losses _get_input_masks"
+        yield layer, "_trainable_weights _eager_losses _get_input_masks"
         yield optimizer, "_built _variables"
-        yield legacy, "_aggregate_gradients _compute_gradients _create_all_weights"
+        yield legacy, "_aggregate_gradients _create_all_weights"
         yield legacy, "_track_trackable _weights"
         yield tf.Module(), "_delete_tracking"
         yield model, "_compile_config _is_compiled _steps_per_execution"
-        yield model, "_jit_compile _metrics"
+        yield model, "_jit_compile _predict_counter _test_counter _train_counter"
         yield model.compiled_loss, "_losses _get_loss_object _output_names"
         yield model.compiled_loss, "_user_losses _user_loss_weights"
 
@@ -113,12 +110,39 @@ def private_names(tree, fields=("attr", "name", "value")):
     return {n for n in names if isinstance(n, str) and re.fullmatch(r"_(?!_|syncbn)\w+", n)}
 
 
-def defined_in(tree):
-    """Returns the names of a module's functions and classes, and of all that it assigns."""
-    stored = [node for node in ast.walk(tree) if isinstance(getattr(node, "ctx", None), ast.Store)]
-    return private_names(tree, ["name"]) | {
-        getattr(n, "attr", None) or getattr(n, "id", None) for n in stored
-    }
+@functools.cache
+def their_names():
+    """Returns all private names of the stock objects, whether the package uses them or not."""
+    found = {name for owner, _ in stock_objects() for name in dir(owner)}
+    return {name for name in found if re.fullmatch(r"_(?!_)\w+", name)}
+
+
+def foreign_uses(trees):
+    """Returns the private names that this code may be using on an object of Keras or TensorFlow.
+
+    Any name is safe on the `self` of a class that has no Keras base. Elsewhere, the code must
+    define it in a class of its own, and no stock object may have it.
+    """
+    classes = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ClassDef)]
+    defined, safe = {cls.name for cls in classes} | {"_asked_synchronized", "_delivery"}, set()
+    for cls in classes:
+        on_self = [
+            node
+            for node in ast.walk(cls)
+            if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self"
+        ]
+        members = [each for node in cls.body for each in (node, *ast.iter_child_nodes(node))]
+        own = {node.attr for node in on_self if isinstance(node.ctx, ast.Store)}
+        own |= {getattr(node, "name", getattr(node, "id", None)) for node in members}
+        defined |= own
+        if not any(re.search("keras|_compat", ast.unparse(base)) for base in cls.bases):
+            safe |= {node for node in on_self if node.attr in own}
+    used = set()
+    for node in (node for tree in trees for node in ast.walk(tree) if node not in safe):
+        if isinstance(node, ast.Attribute | ast.Constant):
+            used.add(node.attr if isinstance(node, ast.Attribute) else node.value)
+    private = {n for n in used if isinstance(n, str) and re.fullmatch(r"_(?!_|syncbn)\w+", n)}
+    return private - (defined - their_names()) - {"_asdict", "_fields", "_replace"}
 
 
 def test_every_private_name_exists_and_is_listed_here():
@@ -161,8 +185,36 @@ def test_all_that_is_taken_from_private_modules_exists():
 
 def test_only_compat_touches_private_names():
     others = [tree for path, tree in MODULES.items() if "_compat" not in path.parts]
-    ours = set(NOT_THEIRS.split()).union(*map(defined_in, others))
-    assert set().union(*map(private_names, others)) - ours == set()
+    assert foreign_uses(others) == set()
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "model._compile_config = None",
+        "vars(model)['_compile_config']",
+        "layer._unheard_of = 1",
+        "class Ours(_compat.Mixin):\n def f(self): self._compile_config = None",
+        "class Ours:\n def f(self, model): self._compile_config = model._compile_config",
+    ],
+)
+def test_a_use_outside_compat_is_seen(code):
+    assert foreign_uses([ast.parse(code)])
+
+
+def test_the_stack_is_read_and_objects_are_patched_only_where_the_docs_say():
+    def callers(name):
+        calls = [
+            (path.name, ast.unparse(node.func).rpartition(".")[2])
+            for path, tree in MODULES.items()
+            for node in ast.walk(tree)
+            if isinstance(node, ast.Call)
+        ]
+        return sorted(file for file, called in calls if called == name)
+
+    assert callers("currentframe") + callers("_getframe") == ["call_stack.py"]
+    assert callers("_methods_of") == ["call_stack.py"] * 2
+    assert callers("patched") == ["base_step.py", "graphs.py", "hooks.py", "tf_internals.py"]
 
 
 def test_imports_point_down():

@@ -199,7 +199,8 @@ def test_saving_keeps_it_and_revert_undoes_it(make, tmp_path):
     ("wrap", "cause"), [(lambda call: call, "too few"), (tf.function, "whole step in one")]
 )
 def test_it_warns_once_if_nothing_is_recomputed(wrap, cause):
-    model = ksb.prepare(keras.Sequential([keras.Input((3,)), layers.Dense(1)]), recompute=True)
+    stack = [keras.Input((3,)), layers.Dense(1, use_bias=False), layers.Lambda(tf.sin)]
+    model = ksb.prepare(keras.Sequential(stack), recompute=True)
     call = wrap(lambda x: model(x, training=True))
     with pytest.warns(ksb.SyncBNWarning, match=cause) as caught:
         for rows in (2, 3):

@@ -1,6 +1,7 @@
 """Layers and their variables in Keras 2."""
 
 import contextlib
+import contextvars
 from collections.abc import Callable
 from typing import Any
 
@@ -9,23 +10,34 @@ import tensorflow as tf
 from keras_syncbn._compat import call_stack, hooks, variables
 from keras_syncbn._compat.keras2 import optimizers
 from keras_syncbn._compat.selection import Initializer, Layer, Model, Variable, keras
-from keras_syncbn._patching import patched
 
 # This is also the base of `SyncBatchNormalization`.
 Normalization = keras.layers.BatchNormalization.__base__
 # The stock layer's `build` derives these attributes from the input shape.
 BUILD_ATTRIBUTES = ("axis", "fused", "_data_format", "_param_shape")
+_listing_as_stock = contextvars.ContextVar("listing_as_stock", default=False)
 
 
-class FitListener(hooks.FitListener):
+class LayerBase(hooks.Mixin):
+    """Is a base of our layer. Within `stock_weights`, it files its statistics as the stock one."""
+
     @property
-    def _metrics(self) -> list[keras.metrics.Metric]:
-        self._note_metrics_read()
-        return self.__dict__.setdefault("_metrics", [])
+    def trainable_weights(self) -> list[Any]:
+        weights = super().trainable_weights
+        return variables.weights_among(weights) if _listing_as_stock.get() else weights
 
-    @_metrics.setter
-    def _metrics(self, metrics: list[keras.metrics.Metric]) -> None:
-        self.__dict__["_metrics"] = metrics
+    @property
+    def non_trainable_weights(self) -> list[Any]:
+        weights = super().non_trainable_weights
+        if not _listing_as_stock.get():
+            return weights
+        moving = [
+            w for w in self._trainable_weights if variables.owner_of(w) and w is not self.carrier
+        ]
+        others = variables.weights_among(weights)
+        # A frozen layer lists the weights that could train first.
+        frozen = 0 if self.trainable else len(variables.weights_among(self._trainable_weights))
+        return others[:frozen] + moving + others[frozen:]
 
 
 def value_of(variable: Variable) -> tf.Tensor:
@@ -86,16 +98,17 @@ def name_scope(layer: Layer) -> str:
     return "".join(layer.moving_mean.name.rpartition("/")[:2])
 
 
-def set_class(layer: Layer, cls: type) -> None:
-    object.__setattr__(layer, "__class__", cls)
-
-
 def rebind_build(layer: Layer) -> None:
     """Does nothing, as Keras 2 looks `build` up on the class."""
 
 
 def in_training(layer: Layer, training: Any) -> Any:
     return layer._get_training_value(training)
+
+
+def with_trainable_flipped(layers: list[Layer]) -> contextlib.AbstractContextManager[None]:
+    """Changes nothing, as Keras 2 itself trains with the flags that the layers had at `compile`."""
+    return contextlib.nullcontext()
 
 
 def check_repeatable() -> None:
@@ -111,29 +124,20 @@ def stock_optimizer_is_asking(layer: Layer) -> bool:
     It would meet their constraint only after moving the weights, and calls no other method of a
     variable before that. So only the call stack shows it in time.
     """
-    if not tf.executing_eagerly():
+    caller = next(call_stack.calling_optimizers(), None) if tf.executing_eagerly() else None
+    if caller is None or optimizers.may_intercept(caller):
         return False
-    for frame in call_stack.frames():
-        if frame.f_code.co_name in ("compute_gradients", "_compute_gradients"):
-            optimizer, wanted = map(frame.f_locals.get, ("self", "var_list"))
-            asked = any(variables.owner_of(v) is layer for v in tf.nest.flatten(wanted))
-            if asked and not optimizers.may_intercept(optimizer):
-                return True
-    return False
+    return layer in map(variables.owner_of, call_stack.gradient_sources() or ())
 
 
 def before_each_call(hook: Callable[[Layer], None]) -> contextlib.AbstractContextManager[None]:
     """Within this, `hook` is given each layer that is called, before its `call` runs."""
-    return hooks.before_method("_get_input_masks", hook)
+    return hooks.before_method("_get_input_masks", lambda layer, *_: hook(layer))
 
 
 def shared_losses(layer: Layer) -> list[tf.Tensor]:
     """Returns an empty list, as Keras 2 collects each replica's added losses apart."""
     return []
-
-
-def sublayers(layer: Layer, recursive: bool = True) -> list[Any]:
-    return list(layer._flatten_layers(include_self=False, recursive=recursive))
 
 
 def stock_weights(model: Model) -> list[Any]:
@@ -142,10 +146,8 @@ def stock_weights(model: Model) -> list[Any]:
     A Keras 2 layer lists all trainable weights of its sublayers before the others. So Keras is
     asked for the list while the statistics are filed as the stock layer files them.
     """
-    with contextlib.ExitStack() as stack:
-        for layer in set(map(variables.owner_of, model.weights)) - {None}:
-            own = layer._trainable_weights
-            moving = [w for w in own if variables.owner_of(w) and w is not layer.carrier]
-            stack.enter_context(patched(layer, "_trainable_weights", variables.weights_among))
-            stack.enter_context(patched(layer, "_non_trainable_weights", moving.__add__))
+    token = _listing_as_stock.set(True)
+    try:
         return model.weights
+    finally:
+        _listing_as_stock.reset(token)

@@ -1,29 +1,26 @@
 """Models in Keras 2."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
-from keras_syncbn._compat import selection
-from keras_syncbn._compat.hooks import LossHooks, Mixin
+from keras_syncbn._compat import selection, tf_internals
+from keras_syncbn._compat.hooks import LossHooks
 from keras_syncbn._compat.selection import Config, Layer, Model, Nest, Optimizer, keras
-from keras_syncbn._compat.tf_internals import ops_are_deterministic
 
+concat = selection.internal("engine.training").concat
+reduce_per_replica = selection.internal("engine.training").reduce_per_replica
+as_keras_calls = tf_internals.as_autograph_is_set
 # The configs of these classes list their layers.
 TRANSPARENT = (keras.Sequential, selection.internal("engine.functional").Functional)
 _LossesContainer: Any = selection.internal("engine.compile_utils").LossesContainer
 
 
-class TrainingHooks(Mixin):
-    """Keras 2's own steps work under any strategy."""
-
-    @keras.Model.jit_compile.getter
-    def jit_compile(self) -> Any:
-        """Keras asks while it traces a step, which it must not compile for several replicas."""
-        hidden = tf.inside_function() and self.distribute_strategy.num_replicas_in_sync > 1
-        return self._jit_compile and not hidden
+class Connector(keras.Model):
+    """Stands between a user's class and Keras's, whose own methods take a strategy as they are."""
 
 
 class _HookedLosses(_LossesContainer):
@@ -40,7 +37,7 @@ class _HookedLosses(_LossesContainer):
         hook = self.syncbn_hooks.output_loss
         self._losses: list[Any] = [loss and hook(loss) for loss in self._losses]
 
-    @tf.autograph.experimental.do_not_convert
+    @tf_internals.unconverted
     def __call__(self, y_true: Nest, y_pred: Nest, *args: object, **kwargs: object) -> tf.Tensor:
         compute = functools.partial(super().__call__, y_true, y_pred, *args, **kwargs)
         return self.syncbn_hooks.total_loss(compute, y_true, y_pred)
@@ -84,13 +81,12 @@ def as_dataset(
     return adapter.get_dataset(), adapter.get_size()
 
 
-def is_swapping(callback: keras.callbacks.Callback) -> bool | None:
-    """Returns None, as Keras 2 has no callback that puts the averaged weights into the model."""
-    return None
+def after_each_swap(hook: Callable[[keras.callbacks.Callback, bool], None]) -> None:
+    """Does nothing, as Keras 2 has no callback that puts the averaged weights into the model."""
 
 
 def wants_jit(model: Model) -> bool:
-    return bool(model._jit_compile) and not ops_are_deterministic()
+    return bool(model._jit_compile) and not tf_internals.ops_are_deterministic()
 
 
 def added_losses(layer: Layer) -> list[tf.Tensor]:
@@ -98,10 +94,42 @@ def added_losses(layer: Layer) -> list[tf.Tensor]:
     return layer._eager_losses
 
 
-def log_first_replica(model: Model) -> None:
-    """Keeps Keras from adding up the workers' logs, each of which covers all replicas already."""
-    if model.distribute_reduction_method == "auto":
-        model.distribute_reduction_method = "first"
+def batches_or_iterator(model: Model, source: Any) -> Any:
+    """Returns the source, which Keras 2 always hands over as an iterator."""
+    return source
+
+
+def batches_per_execution(model: Model) -> tf.Variable | None:
+    """Returns the variable that Keras lowers at the end of an epoch, or None if it is always 1."""
+    steps = model._steps_per_execution
+    is_one = steps is None or (steps.numpy() == 1 and not model.autotune_steps_per_execution)
+    return None if is_one else steps
+
+
+def count_batch(model: Model, kind: str) -> None:
+    """Advances the counter that `TensorBoard` and `BackupAndRestore` read."""
+    counters = {
+        "train": model._train_counter,
+        "test": model._test_counter,
+        "predict": model._predict_counter,
+    }
+    counters[kind].assign_add(1)
+
+
+def show_graph(model: Model, traced: Callable[..., Any]) -> None:
+    """Leaves the traced training function where `TensorBoard` looks for it."""
+    model.train_tf_function = traced
+
+
+def reduction_of_logs(model: Model) -> str | None:
+    """Returns how the replicas' logs are joined. Each replica's metrics cover all the others'."""
+    chosen = model.distribute_reduction_method
+    return "first" if chosen == "auto" else chosen
+
+
+def autograph_as_in_fit() -> contextlib.AbstractContextManager[object]:
+    """Within this, Keras converts the `call` of each layer and loss, as in its own steps."""
+    return tf_internals.enabling_autograph()
 
 
 def compile_from_config(model: Model, config: Config) -> None:

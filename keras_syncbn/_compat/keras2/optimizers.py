@@ -6,9 +6,17 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_syncbn import _step, _warnings
+from keras_syncbn import _warnings
 from keras_syncbn._compat import tf_internals
-from keras_syncbn._compat.hooks import BaseStep, Interceptor, LossScaleListener, Mixin, Pair, Pairs
+from keras_syncbn._compat.hooks import (
+    Aggregation,
+    BaseStep,
+    Interceptor,
+    LossScaleListener,
+    Mixin,
+    Pair,
+    Pairs,
+)
 from keras_syncbn._compat.selection import Optimizer, Variable, keras
 from keras_syncbn._compat.variables import owner_of, weights_among
 
@@ -37,7 +45,7 @@ class _Hooks(Mixin):
             pairs = _with_payload_restored(pairs, scale)
         dense = [i for i, (gradient, _) in enumerate(pairs) if isinstance(gradient, tf.Tensor)]
         deferred = bool(_is_inside_scaler(self) and dense)
-        _step.current().aggregations[self._syncbn] = _step.Aggregation(not deferred, scale)
+        self._syncbn.aggregation.set(Aggregation(not deferred, scale))
         if deferred:
             return _with_shared_overflow(pairs, dense[0], scaling)
         places = [i for i, (g, v) in enumerate(pairs) if g is not None and not owner_of(v)]
@@ -52,8 +60,9 @@ class _Hooks(Mixin):
         self._syncbn.apply(pairs, base_step, self._earlier_sum(pairs) if skip_sum else None)
         return self.iterations
 
-    def _earlier_sum(self, pairs: Pairs) -> _step.Aggregation:
-        noted = _step.current().aggregations.pop(self._syncbn, None)
+    def _earlier_sum(self, pairs: Pairs) -> Aggregation:
+        noted = self._syncbn.aggregation.get()
+        self._syncbn.aggregation.set(None)
         several = tf.distribute.get_strategy().num_replicas_in_sync > 1
         if not noted and several and any(owner_of(variable) for _, variable in pairs):
             _warnings.warn(
@@ -62,7 +71,7 @@ class _Hooks(Mixin):
                 "replicas all the same. If you summed their gradients too, values are counted "
                 "more than once. Leave out those for which `is_statistic` holds."
             )
-        return noted or _step.Aggregation(summed=True)
+        return noted or Aggregation(summed=True)
 
 
 def _with_payload_restored(pairs: Pairs, scale: tf.Tensor) -> Pairs:

@@ -1,28 +1,25 @@
 """Layers and their variables in Keras 3."""
 
-import concurrent.futures
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from keras_syncbn._compat import call_stack, hooks, variables
-from keras_syncbn._compat.selection import Initializer, Layer, Model, Variable, unsupported
+from keras_syncbn._compat.keras3 import optimizers
+from keras_syncbn._compat.selection import Initializer, Layer, Model, Variable
 
 Normalization = keras.layers.BatchNormalization
 # The stock layer's `build` derives these attributes from the input shape.
 BUILD_ATTRIBUTES = ("_reduction_axes",)
 
 
-class FitListener(hooks.FitListener):
-    @property
-    def metrics(self) -> list[keras.metrics.Metric]:
-        self._note_metrics_read()
-        return super().metrics
+class LayerBase(hooks.Mixin):
+    """Is a base of our layer, to which Keras 3 needs to add nothing."""
 
 
 class _Statistic(keras.Variable):
@@ -52,25 +49,9 @@ class _Statistic(keras.Variable):
 def _refuse_optimizer(refuse: Callable[[], None]) -> None:
     # An assignment by anyone else, such as an EMA teacher, is fine and looks just the same.
     # Only the caller tells them apart. A constraint would run after the weights have moved.
-    ours = (__name__, variables.__name__)
-    caller = next(f for f in call_stack.frames() if f.f_globals.get("__name__") not in ours)
-    if isinstance(caller.f_locals.get("self"), keras.optimizers.Optimizer):
+    caller = next(call_stack.calling_optimizers(), None)
+    if caller is not None and not optimizers.may_intercept(caller):
         refuse()
-
-
-@functools.cache
-def _check_refusal() -> None:
-    """Tries a stock optimizer on a statistic, in a thread that has no strategy and no graph."""
-    refusals = []
-
-    def attempt() -> None:
-        variable = _Statistic(None, lambda: refusals.append(True), "zeros", (), name="trial")
-        keras.optimizers.SGD().apply([tf.ones(())], [variable])
-
-    with concurrent.futures.ThreadPoolExecutor() as pool:
-        pool.submit(attempt).result()
-    if not refusals:
-        raise unsupported("its optimizers would overwrite the moving statistics unnoticed")
 
 
 def value_of(variable: Variable) -> tf.Tensor:
@@ -110,7 +91,6 @@ def add_statistic(
     """Adds a trainable weight that calls `refuse` for a stock optimizer, or else a plain one."""
     options = {"autocast": False, "name": name}
     if refuse:
-        _check_refusal()
         # It is trainable at birth in a frozen layer too, as a TensorFlow variable cannot thaw.
         variable = _Statistic(layer, refuse, initializer, shape, dtype, **options)
     else:
@@ -143,10 +123,6 @@ def name_scope(layer: Layer) -> str:
     return ""
 
 
-def set_class(layer: Layer, cls: type) -> None:
-    object.__setattr__(layer, "__class__", cls)
-
-
 def rebind_build(layer: Layer) -> None:
     """Replaces the `build` that Keras binds to each instance, which is still the old class's."""
     method = type(layer).build.__get__(layer)
@@ -164,6 +140,25 @@ def in_training(layer: Layer, training: Any) -> Any:
     return training if layer.trainable else False
 
 
+@contextlib.contextmanager
+def with_trainable_flipped(layers: list[Layer]) -> Iterator[None]:
+    """Within this, these layers and their own weights have the opposite `trainable`."""
+    # The public attribute would also set the flags of all the layers inside.
+    wanted = [
+        (each, not layer.trainable)
+        for layer in layers
+        for each in (layer, *layer._trainable_variables)
+    ]
+    before = [(each, each._trainable) for each, _ in wanted]
+    try:
+        for each, flag in wanted:
+            each._trainable = flag
+        yield
+    finally:
+        for each, flag in before:
+            each._trainable = flag
+
+
 def check_repeatable() -> None:
     """Does nothing, as Keras 3 draws its random numbers from seeds, and so can repeat them."""
 
@@ -175,16 +170,12 @@ def stock_optimizer_is_asking(layer: Layer) -> bool:
 
 def before_each_call(hook: Callable[[Layer], None]) -> contextlib.AbstractContextManager[None]:
     """Within this, `hook` is given each layer that is called, before it clears its losses."""
-    return hooks.before_method("_get_call_context", hook)
+    return hooks.before_method("_get_call_context", lambda layer, *_: hook(layer))
 
 
 def shared_losses(layer: Layer) -> list[tf.Tensor]:
     """Returns the list in which all replicas collect what the layer's `add_loss` is given."""
     return layer._losses
-
-
-def sublayers(layer: Layer, recursive: bool = True) -> list[Any]:
-    return list(layer._flatten_layers(include_self=False, recursive=recursive))
 
 
 def stock_weights(model: Model) -> list[Any]:

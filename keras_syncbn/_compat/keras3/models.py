@@ -7,71 +7,42 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from tensorflow.python.framework.none_tensor import NoneTensorSpec
 
 from keras_syncbn._compat import selection
-from keras_syncbn._compat.hooks import LossHooks, Mixin
-from keras_syncbn._compat.keras3 import layers
-from keras_syncbn._compat.keras3.distributed_fit import DistributedSteps
+from keras_syncbn._compat.hooks import LossHooks
+from keras_syncbn._compat.keras3 import data, layers
 from keras_syncbn._compat.selection import Config, Layer, Model, Nest, Optimizer
 from keras_syncbn._compat.tf_internals import ops_are_deterministic
-from keras_syncbn._patching import patched
+from keras_syncbn._patching import wrap_for_good
 
+as_dataset, batches_or_iterator = data.as_dataset, data.batches_or_iterator
+concat = selection.internal("backend.tensorflow.trainer").concat
+reduce_per_replica = selection.internal("backend.tensorflow.trainer").reduce_per_replica
 # The configs of these classes list their layers.
 TRANSPARENT = (keras.Sequential, selection.internal("models.functional").Functional)
 _CompileLoss: Any = selection.internal("trainers.compile_utils").CompileLoss
 
 
-def _taking_nones(name: str) -> Callable[..., Any]:
-    """Overrides a method that reads data, so that a generator may yield None under a strategy.
-
-    Keras turns None into an empty `Optional`, which a strategy cannot split. It hands that dataset
-    straight to the strategy, so the strategy's method is the one place to turn it back.
-    """
-
-    @functools.wraps(getattr(keras.Model, name))
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        with contextlib.ExitStack() as stack:
-            if (strategy := self._distribute_strategy) is not None:
-                stack.enter_context(
-                    patched(strategy, "experimental_distribute_dataset", _with_nones)
-                )
-            return getattr(super(TrainingHooks, self), name)(*args, **kwargs)
-
-    return method
-
-
-def _with_nones(distribute: Callable[..., object]) -> Callable[..., object]:
-    def restore(*batch: Nest) -> Nest:
-        return tf.nest.map_structure(
-            lambda part: None if isinstance(part, tf.experimental.Optional) else part, batch
-        )
-
-    def restoring(dataset: tf.data.Dataset, *args: object, **kwargs: object) -> object:
-        if tf.OptionalSpec(None) in tf.nest.flatten(dataset.element_spec):
-            dataset = dataset.map(restore)
-        return distribute(dataset, *args, **kwargs)
-
-    return restoring
-
-
 def _first_shard(strategy: tf.distribute.Strategy, dataset: Any) -> Any:
     """Returns just the shard's specs where they have ranks, as reading ahead drains a generator."""
-
-    def of_shard(spec: Any) -> Any:
-        spec = getattr(spec, "_value_specs", [spec])[0]
-        return None if isinstance(spec, NoneTensorSpec) else spec
-
-    specs = tf.nest.map_structure(of_shard, dataset.element_spec)
+    specs = data.shard_specs(dataset.element_spec)
     if all(spec is None or spec.shape.rank is not None for spec in tf.nest.flatten(specs)):
         return specs
     return strategy.experimental_local_results(next(iter(dataset)))[0]
 
 
-class TrainingHooks(Mixin):
-    """Makes `fit`, `evaluate` and `predict` work under any strategy."""
+class Connector(keras.Model):
+    """Stands between a user's class and Keras's, and lets Keras's own methods take a strategy."""
 
-    fit, evaluate, predict = map(_taking_nones, ("fit", "evaluate", "predict"))
+    fit, evaluate, predict = map(
+        data.taking_nones, (keras.Model.fit, keras.Model.evaluate, keras.Model.predict)
+    )
+
+    def predict_on_batch(self, x: Nest) -> Nest:
+        """Splits the batch. Keras would give all of it to each replica, and return it twice."""
+        if self.distribute_strategy.num_replicas_in_sync == 1:
+            return super().predict_on_batch(x)
+        return super().predict(data.one_batch((x,)), verbose=0)
 
     @keras.Model.jit_compile.setter
     def jit_compile(self, value: Any) -> None:
@@ -80,24 +51,11 @@ class TrainingHooks(Mixin):
         else:
             keras.Model.jit_compile.fset(self, value)
 
-    def make_predict_function(self, force: bool = False) -> Any:
-        asked = self.jit_compile
-        self._jit_compile = asked and self.distribute_strategy.num_replicas_in_sync == 1
-        try:
-            return super().make_predict_function(force)
-        finally:
-            self._jit_compile = asked
-
     def _maybe_symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
         """Builds on one shard. Keras would average them, which needs equal and local shards."""
         if self._distribute_strategy is not None and iterator is not None:
             data_batch = _first_shard(self.distribute_strategy, iterator._get_iterator())
         super()._maybe_symbolic_build(data_batch=data_batch)
-
-    def _make_function(self, step_function: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        if self._distribute_strategy is None:
-            return super()._make_function(step_function)
-        return DistributedSteps(self, step_function)
 
 
 class _HookedLosses(_CompileLoss):
@@ -170,19 +128,17 @@ def loss_object(loss: object) -> keras.losses.Loss:
     return wrapper(loss, name=getattr(loss, "__name__", None))
 
 
-def as_dataset(
-    model: Model, data: tuple[Nest, ...], batch_size: int | None
-) -> tuple[tf.data.Dataset, int | None]:
-    """Reads the inputs, targets and weights as `fit` does. Also returns the number of batches."""
-    adapters = selection.internal("trainers.data_adapters")
-    adapter = adapters.get_data_adapter(*data, batch_size=batch_size)
-    return _with_nones(lambda dataset: dataset)(adapter.get_tf_dataset()), adapter.num_batches
+def after_each_swap(hook: Callable[[keras.callbacks.Callback, bool], None]) -> None:
+    """From now on, `hook` is given each `SwapEMAWeights` that has swapped the model's weights.
 
+    It is also told whether the model now has the averaged ones.
+    """
 
-def is_swapping(callback: keras.callbacks.Callback) -> bool | None:
-    """Whether a callback has put the averaged weights into the model. None if it never does."""
-    swaps = isinstance(callback, keras.callbacks.SwapEMAWeights)
-    return callback._ema_weights_in_model if swaps else None
+    def swapping(swap: Callable[..., None], callback: keras.callbacks.SwapEMAWeights) -> None:
+        swap(callback)
+        hook(callback, not callback._ema_weights_in_model)
+
+    wrap_for_good(keras.callbacks.SwapEMAWeights, "_swap_variables", swapping)
 
 
 def wants_jit(model: Model) -> bool:
@@ -194,8 +150,32 @@ def added_losses(layer: Layer) -> list[tf.Tensor]:
     return layer._losses
 
 
-def log_first_replica(model: Model) -> None:
-    """Does nothing, as `DistributedSteps` makes the logs in Keras 3."""
+def batches_per_execution(model: Model) -> int | None:
+    """Returns `steps_per_execution`, or None if an execution is always one batch."""
+    return None if model.steps_per_execution == 1 else model.steps_per_execution
+
+
+def count_batch(model: Model, kind: str) -> None:
+    """Does nothing, as Keras 3's callbacks count the batches themselves."""
+
+
+def show_graph(model: Model, traced: Callable[..., Any]) -> None:
+    """Does nothing, as Keras 3 keeps no traced function for TensorBoard."""
+
+
+def reduction_of_logs(model: Model) -> str | None:
+    """Returns None, as Keras 3 has no setting for how the replicas' logs are joined."""
+    return None
+
+
+def autograph_as_in_fit() -> contextlib.AbstractContextManager[object]:
+    """Changes nothing, as Keras 3 traces its steps without AutoGraph."""
+    return contextlib.nullcontext()
+
+
+def as_keras_calls(call: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns the `call` of a layer or a loss as it is, as Keras 3 converts none."""
+    return call
 
 
 def compile_from_config(model: Model, config: Config) -> None:

@@ -67,7 +67,8 @@ class _Hooks(Mixin):
     def _look_for_scaler(self) -> None:
         # `compile` may put a stock loss scaler around this optimizer. Keras leaves no trace of
         # that on the inner optimizer, so it shows only when the scaler calls `build`.
-        if scaler := call_stack.calling_instance(LossScaler):
+        callers = call_stack.calling_optimizers()
+        if scaler := next((each for each in callers if isinstance(each, LossScaler)), None):
             self._syncbn.loss_scaling.meet_scaler(scaler, isinstance(scaler, _ScalerHooks))
 
     def _get_current_learning_rate(self) -> Any:
@@ -162,8 +163,8 @@ def _is_stock_accumulation(optimizer: Optimizer, saved: int) -> bool:
     updater = optimizer._syncbn
     if not (optimizer.built and updater.accumulates):
         return False
-    base = [v for v in optimizer.variables if not v.name.startswith("accumulation_")]
-    return saved == len(base) + len(weights_among(updater.variables))
+    base = len(optimizer.variables) - len(updater.saved_state)
+    return saved == base + len(weights_among(updater.variables))
 
 
 def _build_once(optimizer: Optimizer, variables: list[Variable]) -> None:

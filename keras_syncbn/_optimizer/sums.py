@@ -1,18 +1,17 @@
-"""What an optimizer holds between the micro-batches of one update."""
+"""The sums of one update, to which each of its micro-batches adds."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import tensorflow as tf
 
 from keras_syncbn import _collectives, _compat
-from keras_syncbn._compat import Optimizer, Variable
+from keras_syncbn._compat import Variable
 from keras_syncbn._optimizer.joined_layers import JoinedLayers
 from keras_syncbn._optimizer.tally import Tally
+from keras_syncbn._sizes import Weight
 from keras_syncbn._statistics import ownership
 from keras_syncbn._statistics.moments import work_dtype
-from keras_syncbn._step import Weight
 
 
 class MicroBatch(NamedTuple):
@@ -23,12 +22,11 @@ class MicroBatch(NamedTuple):
     weight: Weight | None = None  # None means 1
 
 
-class Accumulator:
-    """The state of an unfinished update. It is saved with the optimizer, in this order.
+class Sums:
+    """Holds what an unfinished update has had so far, in these variables and in this order.
 
     These are the same on every replica:
-        pending: The number of micro-batches held.
-        touched: What `Tally` describes.
+        pending, touched: What `Tally` describes.
         origin: For each channel, the point that `sums` are taken about.
 
     These are shares, of which each replica has its own. Only their sum has a meaning, so a file
@@ -37,14 +35,11 @@ class Accumulator:
         gradient_i: The weighted sum of a weight's gradients, in float32 at least. For a variable
             marked `overwrite_with_gradient` it is their maximum, as in Keras, and no share.
 
-    Last come the memories of the layers with `accumulated=True`, as memory_i. An update returns
-    all but those and `origin` to zero.
+    An update returns all but `origin` to zero.
     """
 
-    def __init__(
-        self, optimizer: Optimizer, variables: Sequence[Variable], state: dict[str, Variable]
-    ) -> None:
-        """`state` has the variables by name. It is filled here, unless the optimizer is a copy."""
+    def __init__(self, variables: Sequence[Variable], new: Callable[..., tf.Variable]) -> None:
+        """`new` makes each variable, and takes the arguments of `SavedState.new`."""
         self.weights = [v for v in variables if not ownership.is_statistic(v)]
         self.layers = JoinedLayers(ownership.owners(variables))
         self.strategy = _compat.strategy_of(_compat.layers.raw(variables[0]))
@@ -55,36 +50,19 @@ class Accumulator:
         self._overwritten = list(map(_compat.optimizers.is_overwritten, self.weights))
         self._sparse: set[int] = set()
 
-        def keep(name: str, variable: Variable) -> Any:
-            if name not in state:
-                state[name] = variable
-                _compat.optimizers.save_with(optimizer, f"accumulation_{name}", variable)
-            return state[name]
-
-        def add(name: str, shape: Any, dtype: tf.DType, additive: bool = False) -> tf.Variable:
-            arguments = optimizer, f"accumulation_{name}", shape, dtype, additive
-            return _compat.layers.raw(keep(name, _compat.optimizers.new_state(*arguments)))
-
         channels = sum(self.layers.channels.sizes)
         with tf.init_scope(), _compat.scope_of(self.strategy):
-            # K is a variable, so that a traced step follows a new value. The config saves it.
+            # This is the number of micro-batches in an update. It is a variable so that a traced
+            # step follows a new value, and only the optimizer's config saves it.
             self.steps = tf.Variable(1, trainable=False, dtype=tf.int64, name="accumulation_steps")
-            self.pending = add("pending", (), tf.int64)
-            self.tally = Tally(add("touched", (len(raws),), tf.float32), self.pending)
-            self.origin = add("origin", (channels,), tf.float64)
-            self.sums = add("sums", (3, channels), tf.float64, additive=True)
+            self.pending = new("pending", (), tf.int64)
+            self.tally = Tally(new("touched", (len(raws),), tf.float32), self.pending)
+            self.origin = new("origin", (channels,), tf.float64)
+            self.moments = new("sums", (3, channels), tf.float64, additive=True)
             self.gradients = [
-                add(f"gradient_{place}", raw.shape, work_dtype(raw.dtype), additive=not overwritten)
+                new(f"gradient_{place}", raw.shape, work_dtype(raw.dtype), additive=not overwritten)
                 for place, (raw, overwritten) in enumerate(zip(raws, self._overwritten))
             ]
-            for place, layer in enumerate(self.layers.layers):
-                if held := layer.held_memory:
-                    held.variable = keep(f"memory_{place}", held.variable)
-
-    def set_steps(self, steps: int) -> None:
-        with tf.init_scope():
-            for copy in _compat.components(self.steps):
-                copy.assign(steps)
 
     def is_empty(self) -> bool:
         return not int(_compat.components(self.pending)[0].numpy())
@@ -113,7 +91,7 @@ class Accumulator:
         for (gradient, _), place in zip(present, places):
             self._add_gradient(place, gradient, factor, batch.weight)
         if batch.sums is not None:
-            self.sums.assign_add(batch.sums * sums_share, read_value=False)
+            self.moments.assign_add(batch.sums * sums_share, read_value=False)
         self.tally.add(places, count)
 
     def _add_gradient(
@@ -126,7 +104,7 @@ class Accumulator:
             return
         if weight is not None:
             # A micro-batch that is masked throughout has no weight, and may have a NaN loss.
-            if weight.factor is not weight.count:
+            if weight.keeps_empty:
                 values = tf.where((weight.count > 0) | tf.math.is_finite(values), values, 0)
             values = tf.math.multiply_no_nan(values, tf.cast(factor, held.dtype))
         elif factor != 1:
@@ -149,13 +127,13 @@ class Accumulator:
         """
         summed = [place for place in places if not self._overwritten[place]]
         shares = [tf.convert_to_tensor(self.gradients[place]) for place in summed]
-        shares.append(tf.convert_to_tensor(self.sums) if self.layers.layers else None)
+        shares.append(tf.convert_to_tensor(self.moments) if self.layers.layers else None)
         if equal_shares:
             replicas = _collectives.replica_count()
             shares = [None if share is None else share * replicas for share in shares]
         *totals, sums = shares if equal_shares else _collectives.sum_all(shares)
         if mean:
-            weight = self.tally.divisor()
+            weight = self.tally.total_weight()
             totals = [tf.math.divide_no_nan(t, tf.cast(weight, t.dtype)) for t in totals]
         found = {place: self.gradients[place] for place in places} | dict(zip(summed, totals))
         return {place: self._as_gradient(place, total) for place, total in found.items()}, sums
@@ -173,39 +151,5 @@ class Accumulator:
         if self.layers.layers:
             self.origin.assign(self.layers.joined("moving_mean"), read_value=False)
         gradients = (self.gradients[place] for place in places)
-        for variable in (self.pending, self.tally.entries, self.sums, *gradients):
+        for variable in (self.pending, self.tally.entries, self.moments, *gradients):
             variable.assign(tf.zeros(variable.shape, variable.dtype), read_value=False)
-
-    def continue_from(self, old: "Accumulator") -> None:
-        """Takes over what another one holds, for the weights and layers that both have."""
-        pairs = [(self.pending, old.pending)]
-        places = old.places(self.weights)
-        pairs += [(mine, old.gradients[place]) for mine, place in zip(self.gradients, places)]
-        for mine, theirs in pairs:
-            _copy(mine, theirs, lambda value: value)
-        _copy(self.tally.entries, old.tally.entries, lambda value: value[places])
-        sources = self.layers.places_in(old.layers)
-
-        def by_channel(value: np.ndarray) -> np.ndarray:
-            # A layer that is new here takes the zeros at the end.
-            return np.pad(value, [(0, 0)] * (value.ndim - 1) + [(0, 1)])[..., sources]
-
-        _copy(self.origin, old.origin, by_channel)
-        _copy(self.sums, old.sums, by_channel)
-
-    def resume(self, pending: int, held: _compat.Pairs) -> None:
-        """Holds just the gradients that Keras's own accumulation held."""
-        with tf.init_scope(), _compat.scope_of(self.strategy):
-            for (total, _), place in zip(held, self.places(v for _, v in held)):
-                self.gradients[place].assign(tf.cast(total, self.gradients[place].dtype))
-            self.sums.assign(tf.zeros(self.sums.shape, self.sums.dtype))
-            self.tally.entries.assign(tf.fill(self.tally.entries.shape, float(pending > 0)))
-            self.pending.assign(pending)
-
-
-def _copy(
-    target: tf.Variable, source: tf.Variable, arrange: Callable[[np.ndarray], np.ndarray]
-) -> None:
-    """Gives each replica's copy of a variable the values of its copy of another."""
-    for mine, theirs in zip(_compat.components(target), _compat.components(source)):
-        mine.assign(arrange(theirs.numpy()))

@@ -1,0 +1,189 @@
+"""The owner of a wrapped model's steps. From top to bottom, this is what happens to a batch.
+
+    Driver.__call__    Keras asks for the next execution, which is `steps_per_execution` batches.
+    Driver._batch      One batch is split into pieces, each is run, and their results are joined.
+    Driver._piece      All replicas run their rows of one piece.
+    run_step           One replica begins its `Step`, runs the model's own step, and finishes.
+
+`fit`, `evaluate` and `predict` all take this path, with or without a strategy, on Keras 3 and 2.
+Keras's own loops would not do. Keras 3's puts the step in a branch, from which TensorFlow cannot
+communicate, and neither generation's can run a batch in pieces.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import weakref
+from collections.abc import Callable, MutableMapping, Sequence
+from typing import Any, Literal
+
+import tensorflow as tf
+
+from keras_syncbn import _compat, _replicas, _step
+from keras_syncbn._compat import Batches, Model, Nest, tf_internals
+from keras_syncbn._fit import compiled_calls, frozen_layers, results
+from keras_syncbn._fit.upkeep import Upkeep, updaters_of
+from keras_syncbn._layer import layer_search
+from keras_syncbn._sizes import Size
+from keras_syncbn._statistics import delivery
+from keras_syncbn._turns.turns import checked_results, keep_apart
+
+# This names the model's method that is run: `train_step`, `test_step` or `predict_step`.
+Kind = Literal["train", "test", "predict"]
+
+
+class Driver:
+    """Is the `train_function`, `test_function` or `predict_function` of a wrapped model.
+
+    `split` returns the pieces of a batch, in the order of their rows. By default there is one.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        kind: Kind,
+        split: Callable[[Nest], Sequence[Nest]] = lambda batch: [batch],
+    ) -> None:
+        self._model, self._kind, self._split = model, kind, split
+        self._strategy = model.distribute_strategy
+        self._is_distributed = not _replicas.is_default(self._strategy)
+        self._is_compiled = model.jit_compile and self._strategy.num_replicas_in_sync == 1
+        self._batches_per_execution = _compat.models.batches_per_execution(model)
+        self.upkeep = Upkeep(model, self._forget_traces)
+        self._forget_traces()
+
+    def _forget_traces(self) -> None:
+        model = self._model
+        self.traced_execution = _traced(model, self._execution)
+        self._by_iterator: MutableMapping[Any, Callable[[Any], Nest]] = weakref.WeakKeyDictionary()
+        self._traced_batch = _traced(model, self._batch)
+        self._traced_piece: Callable[[Nest], Nest] = self._piece
+        if self._is_compiled:
+            self._traced_piece = _traced(model, self._compiled_piece, jit_compile=True)
+
+    @tf.autograph.experimental.do_not_convert
+    def __call__(self, source: Any) -> Nest:
+        """Runs the next batches. Returns the logs after the last, or the predictions for all."""
+        with self.upkeep.around_execution():
+            source = _compat.models.batches_or_iterator(self._model, source)
+            if isinstance(source, Batches):
+                # A compiled piece is called directly, as a graph around it would only cost time.
+                is_direct = self._is_compiled and not self._is_distributed
+                run = self._batch if is_direct else self._traced_batch
+                run = run if source.spec is None else _trace_for(run, source.spec)
+                return functools.reduce(self._followed_by, map(run, source.values))
+            # Looking up the trace takes as long as a small step, so it is done once per iterator.
+            if source not in self._by_iterator:
+                self._by_iterator[source] = _trace_for(self.traced_execution, source)
+            return self._by_iterator[source](source)
+
+    def _execution(self, iterator: Any) -> Nest:
+        """Reads and runs the batches inside one graph, which spares a call for each."""
+        batch = _compat.tensors.with_nones(next(iterator))
+        # The step waits for its data. So when there is none left, no counter or weight moves.
+        with _compat.graphs.waiting_for(self._strategy.experimental_local_results(batch)):
+            first = self._traced_batch(batch)
+        if self._batches_per_execution is None:
+            return first
+        # TensorFlow cannot call a function with collectives from a loop, so there it is inlined.
+        run = self._batch if self._is_distributed else self._traced_batch
+        return tf_internals.with_autograph(_fold_batches)(
+            first, iterator, self._batches_per_execution - 1, run, self._followed_by
+        )
+
+    @tf.autograph.experimental.do_not_convert
+    def _followed_by(self, earlier: Nest, later: Nest) -> Nest:
+        return results.concatenated([earlier, later]) if self._kind == "predict" else later
+
+    @tf.autograph.experimental.do_not_convert
+    def _batch(self, batch: Nest) -> Nest:
+        """Runs one batch, and returns its logs or its predictions."""
+        pieces = self._split(_compat.tensors.with_nones(batch))
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(compiled_calls.where_wanted(self._model))
+            if self._kind == "train":
+                stack.enter_context(frozen_layers.as_before(self._model))
+            of_pieces = [self._traced_piece(piece) for piece in pieces]
+        with _compat.scope_of(self._strategy):
+            _compat.models.count_batch(self._model, self._kind)
+            if self._kind == "predict":
+                return results.predictions(self._strategy, of_pieces)
+            return results.logs(self._model, of_pieces, pieces)
+
+    def _compiled_piece(self, piece: Nest) -> Nest:
+        """With one replica nothing is communicated, so XLA can compile the whole step."""
+        with tf_internals.keeping_merge_calls(self._strategy):
+            return self._piece(piece)
+
+    def _piece(self, piece: Nest) -> Nest:
+        """Runs one piece on all replicas, and returns what each of them has returned."""
+        return self._strategy.run(self._on_replica, (piece,))
+
+    @tf.autograph.experimental.do_not_convert
+    def _on_replica(self, data: Nest) -> Nest:
+        own_step = getattr(self._model, f"{self._kind}_step")
+        with _compat.models.autograph_as_in_fit():
+            return run_step(self._model, self._kind, own_step, data)
+
+
+@tf_internals.unconverted
+def run_step(model: Model, kind: Kind, own_step: Callable[[Nest], Nest], data: Nest) -> Nest:
+    """Runs the model's own step on the calling replica's rows.
+
+    A user's loop that calls `model.train_step` itself comes straight here.
+    """
+    outer = _step.current()
+    if outer.model is model:
+        return own_step(data)
+    keep_apart(model)
+    # A model's step may run the step of another wrapped model, which is then part of it.
+    step = dataclasses.replace(outer, model=model, warn_if_accumulated=None)
+    if kind != "predict":
+        step.size = outer.size or Size(data, _has_memory(model))
+    if kind == "train":
+        step.updaters = [*outer.updaters, *updaters_of(model)]
+        # A later eager step may well apply nothing, as when it accumulates by hand.
+        is_first = vars(model).pop("_syncbn_is_unchecked", False)
+        step.trained = {} if is_first or not tf.executing_eagerly() else None
+
+    with _step.running(step):
+        returned = checked_results(own_step(data))
+
+    if kind == "train" and step.trained:
+        delivery.warn_of_undelivered(step.trained)
+    return returned
+
+
+def _has_memory(model: Model) -> bool:
+    return any(getattr(layer, "accumulated", False) for layer in layer_search.all_layers(model))
+
+
+def _traced(model: Model, function: Callable[[Any], Nest], **options: Any) -> Any:
+    if model.run_eagerly:
+        return function
+    return tf.function(function, autograph=False, reduce_retracing=True, **options)
+
+
+def _trace_for(function: Any, argument: Any) -> Callable[[Any], Nest]:
+    """Returns the function's trace for this argument or spec, unless it is to run eagerly."""
+    if tf.config.functions_run_eagerly() or not hasattr(function, "get_concrete_function"):
+        return function
+    return function.get_concrete_function(argument)
+
+
+def _fold_batches(
+    so_far: Nest,
+    iterator: Any,
+    most: tf.Tensor | int,
+    run: Callable[[Nest], Nest],
+    join: Callable[[Nest, Nest], Nest],
+) -> Nest:
+    """Runs up to `most` more batches in a loop of the graph, and joins their results."""
+    shapes = results.with_any_rows(so_far)
+    for _ in tf.range(most):
+        tf.autograph.experimental.set_loop_options(shape_invariants=[(so_far, shapes)])
+        following = iterator.get_next_as_optional()
+        if not following.has_value():
+            break
+        so_far = join(so_far, run(following.get_value()))
+    return so_far

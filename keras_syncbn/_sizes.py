@@ -1,0 +1,107 @@
+"""How much one replica's piece of a batch counts, among the replicas and in an accumulation."""
+
+import contextlib
+import functools
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from keras_syncbn import _collectives, _compat
+from keras_syncbn._compat import Nest
+
+# A loss divides by the sum of some masks and sample weights, or else by one of these two.
+_ROWS, _NOTHING = "rows", "nothing"
+
+
+class Weight(NamedTuple):
+    """How much a micro-batch counts in an accumulated mean. It is the same on all replicas."""
+
+    count: tf.Tensor  # what it adds to the mean's divisor
+    # Through a layer's memory, a micro-batch takes part in the losses of the others. So it has a
+    # gradient even if all its own positions are masked, and a factor of 0 would drop that.
+    keeps_empty: bool = False
+
+    @property
+    def factor(self) -> tf.Tensor:
+        """What the micro-batch's gradients are multiplied by."""
+        return tf.where(self.count > 0, self.count, 1.0) if self.keeps_empty else self.count
+
+
+class Size:
+    """Counts the rows of one replica's piece, and whatever else its losses divide by.
+
+    Attributes:
+        rows: This replica's number of rows.
+        share: That number over the mean of all replicas' numbers. It is None for one replica.
+        is_in_loss: Whether the total loss is being computed.
+    """
+
+    def __init__(self, data: Nest, has_memory: bool) -> None:
+        self.rows = self._total_rows = _compat.tensors.rows_of_batch(data)
+        self.share: tf.Tensor | None = None
+        self.is_in_loss = False
+        self._has_memory = has_memory
+        # For each divisor of the latest losses, this has its total over the replicas.
+        self._divisors: dict[Hashable, tf.Tensor | None] = {}
+        self._counted_targets = _compat.tensors.targets_of(data)
+        if self._counted_targets:
+            # Summing now spares the replicas a turn between their forward pass and their loss.
+            self._sum_rows()
+
+    @contextlib.contextmanager
+    def in_loss(self, targets: Nest, outputs: Nest) -> Iterator[None]:
+        """Surrounds the total loss. If the step has made its own targets, rows are counted anew."""
+        given = list(map(id, filter(tf.is_tensor, tf.nest.flatten(targets))))
+        if not given or given != list(map(id, self._counted_targets)):
+            self.rows = self._total_rows = _compat.tensors.count_rows(outputs, default=self.rows)
+            self._counted_targets = []
+            self._sum_rows()
+        self.is_in_loss, self._divisors = True, {}
+        try:
+            yield
+        finally:
+            self.is_in_loss = False
+
+    def note_sum(self) -> tf.Tensor:
+        """Notes a loss that divides by nothing. Returns its share, which is always 1."""
+        self._divisors[_NOTHING] = None
+        return 1.0
+
+    def note_mean(self, counted: list[tf.Tensor]) -> tf.Tensor | None:
+        """Notes a loss that divides by the sum of these masks and weights, or else by its rows.
+
+        Returns this replica's divisor over the mean of all replicas' divisors.
+        """
+        if not counted:
+            self._divisors[_ROWS] = None
+            return self.share
+        share, total = _share_and_total(_sum_of_product(counted))
+        self._divisors[tuple(part.ref() for part in counted)] = total
+        return share
+
+    def weight(self) -> Weight | None:
+        """Returns how much the piece counts in an accumulation, or None if its losses are sums."""
+        if set(self._divisors) == {_NOTHING}:
+            return None
+        if len(self._divisors) != 1 or _ROWS in self._divisors:
+            return Weight(self._total_rows)
+        (total,) = self._divisors.values()
+        return Weight(total, keeps_empty=self._has_memory)
+
+    def _sum_rows(self) -> None:
+        if _collectives.replica_count() > 1:
+            self.share, self._total_rows = _share_and_total(self.rows)
+
+
+def _sum_of_product(parts: list[tf.Tensor]) -> tf.Tensor:
+    """Sums the product of masks and sample weights, which Keras aligns on their first axes."""
+    return tf.reduce_sum(
+        functools.reduce(tf.multiply, (tf.transpose(tf.cast(part, tf.float32)) for part in parts))
+    )
+
+
+def _share_and_total(amount: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Returns this replica's amount over the mean of all replicas' amounts, and their sum."""
+    total = _collectives.sum_on_host(amount)
+    return tf.math.divide_no_nan(amount * _collectives.replica_count(), total), total

@@ -1,0 +1,147 @@
+"""What the driver does with a batch in `fit`, `evaluate` and `predict`."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import keras_syncbn as ksb
+from keras_syncbn._fit.driver import Driver
+from tests.helpers import harness as h
+from tests.helpers import models
+from tests.helpers.harness import keras
+
+X = np.concatenate(h.pieces([(5, 3)] * 4)) / 4
+Y = np.sin(X[:, :1])
+
+
+class Linear(keras.Sequential):
+    """Also logs a value of its own, which no metric keeps."""
+
+    def test_step(self, data):
+        return {**super().test_step(data), "own": tf.reduce_mean(data[1])}
+
+
+def linear(cls=keras.Sequential):
+    return cls(
+        [keras.Input((3,)), keras.layers.Dense(1, use_bias=False, kernel_initializer="ones")]
+    )
+
+
+def descended(batches, rate=0.1):
+    """Returns the kernel of `linear` after a step on each batch's squared error, in float64."""
+    kernel = np.ones((3, 1))
+    for x, y in batches:
+        kernel -= rate * 2 * x.T @ (x @ kernel - y) / len(x)
+    return kernel
+
+
+def in_two_pieces(strategy):
+    """The first piece has one row of each replica."""
+
+    def part(batch, rows):
+        return strategy.run(lambda own: tf.nest.map_structure(lambda t: t[rows], own), (batch,))
+
+    return lambda batch: [part(batch, slice(1)), part(batch, slice(1, None))]
+
+
+@pytest.mark.parametrize("replicas", [0, 2])
+def test_a_batch_may_run_in_pieces(replicas):
+    with h.scope(replicas):
+        model = ksb.wrap_model(linear(Linear))
+        model.compile(h.SGD(0.1, gradient_accumulation_steps=2), "mse")
+    for kind in ("train", "test", "predict"):
+        setattr(model, f"{kind}_function", Driver(model, kind, in_two_pieces(h.strategy(replicas))))
+    model.fit(X, Y, 10, verbose=0, shuffle=False)
+    kernel = descended(zip(np.split(X, 2), np.split(Y, 2)))
+    logs = model.evaluate(X, Y, 20, verbose=0, return_dict=True)
+    order = [0, 10, *range(1, 10), *range(11, 20)] if replicas else slice(None)
+    h.assert_close(
+        [*model.get_weights(), logs["loss"], logs["own"], model.predict(X, 20, verbose=0)],
+        [kernel, np.mean((X @ kernel - Y) ** 2), Y.mean(), (X @ kernel)[order]],
+    )
+
+
+@pytest.mark.filterwarnings("ignore:Your input ran out")
+@pytest.mark.parametrize(("replicas", "steps"), [(0, 1), (0, 3), (2, 1), (2, 3)])
+def test_data_of_unknown_length_is_run_once_and_no_further(replicas, steps):
+    with h.scope(replicas):
+        model = ksb.wrap_model(linear())
+        model.compile(h.SGD(0.1), "mse", steps_per_execution=steps)
+    data = tf.data.Dataset.from_tensor_slices((X, Y)).batch(6).filter(lambda *_: True)
+    if steps > 1 and not h.KERAS_3:
+        data = data.apply(tf.data.experimental.assert_cardinality(4))  # Keras 2 must know it.
+    model.fit(data, epochs=2, verbose=0, shuffle=False)
+    kernel = descended(list(data.as_numpy_iterator()) * 2)
+    assert model.optimizer.iterations.numpy() == 8
+    predicted = model.predict(data, verbose=0), model.predict_on_batch(X[:5])
+    h.assert_close([*model.get_weights(), *predicted], [kernel, X @ kernel, X[:5] @ kernel])
+
+
+def test_a_class_may_still_override_the_making_of_its_function():
+    class Counting(keras.Sequential):
+        def make_train_function(self, force=False):
+            super().make_train_function(force=True)
+            inner = self.train_function
+            self.train_function = lambda batches: seen.append(1) or inner(batches)
+            return self.train_function
+
+    seen = []
+    with h.scope(2):
+        model = ksb.wrap_model(linear(Counting))
+        model.compile(h.SGD(0.1), "mse")
+    model.fit(X, Y, 15, verbose=0, shuffle=False)
+    assert len(seen) == 2
+    h.assert_close(model.get_weights(), [descended([(X[:15], Y[:15]), (X[15:], Y[15:])])])
+
+
+def test_a_loop_of_the_users_own_may_call_the_step():
+    with h.scope(2):
+        model = ksb.wrap_model(linear())
+        model.compile(h.SGD(0.1), "mse")
+    model.test_on_batch(X, Y)
+    h.runner(2, model.train_step, "eager")([(X[:3], Y[:3]), (X[3:], Y[3:])])
+    h.assert_close(model.get_weights(), [descended([(X, Y)])])
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_a_callback_may_switch_accumulation_on(wrapped):
+    model = ksb.wrap_model(linear()) if wrapped else linear()
+    model.compile(h.SGD(0.1), "mse")
+
+    def switch(batch, logs):
+        model.optimizer.gradient_accumulation_steps = 3 if batch else None
+
+    callback = keras.callbacks.LambdaCallback(on_batch_begin=switch)
+    model.fit(X, Y, 5, verbose=0, shuffle=False, callbacks=[callback])
+    h.assert_close(model.get_weights(), [descended([(X[:5], Y[:5]), (X[5:], Y[5:])])])
+
+
+def test_a_model_without_our_parts_keeps_keras_own_function():
+    model = linear()
+    model.compile("sgd", "mse")
+    model.make_train_function()
+    assert "keras_syncbn" not in type(model.train_function).__module__
+
+
+@h.keras_2_only
+@pytest.mark.parametrize(("replicas", "jit"), [(0, False), (2, True)])
+def test_keras_2_still_converts_the_branches_of_layers_and_losses(replicas, jit):
+    class Doubling(keras.layers.Layer):
+        def call(self, x):
+            if tf.reduce_min(x) > -1e6:
+                x = 2 * x
+            return x
+
+    class Squared(keras.losses.Loss):
+        def call(self, y_true, y_pred):
+            if tf.reduce_min(y_pred) > -1e6:
+                y_pred = y_pred / 2
+            return tf.reduce_mean((y_true - y_pred) ** 2, -1)
+
+    with h.scope(replicas):
+        model = ksb.prepare(keras.Sequential([keras.Input((3,)), linear(), Doubling()]))
+        model.compile(h.SGD(0.1), Squared(), jit_compile=jit)
+    models.fit(model, X, 20)
+    kernel = descended([(X, Y)])
+    h.assert_close([model.predict(X, verbose=0), tf.function(model)(X)], [2 * X @ kernel] * 2)
+    assert model._train_counter.numpy() == 1
