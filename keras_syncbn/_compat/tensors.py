@@ -54,3 +54,20 @@ def with_nones(batch: Nest) -> Nest:
     return tf.nest.map_structure(
         lambda part: None if isinstance(part, tf.experimental.Optional) else part, batch
     )
+
+
+def owning_their_memory(batch: Nest) -> Nest:
+    """Returns copies of a replica's tensors if they are on a CPU, and are being traced.
+
+    A generator's batch may lie in the user's own array, and a replica's rows are a slice of it.
+    TensorFlow takes such a slice for its own, and would write the results of an op over it.
+    """
+    if tf.executing_eagerly() or "CPU" not in tf.no_op().device:
+        return batch
+
+    def copied(part: Any) -> Any:
+        kind = part.dtype if isinstance(part, tf.Tensor) else tf.string
+        is_numeric = kind.is_floating or kind.is_complex or kind.is_integer or kind.is_bool
+        return tf.raw_ops.DeepCopy(x=part) if is_numeric else part
+
+    return tf.nest.map_structure(copied, batch, expand_composites=True)

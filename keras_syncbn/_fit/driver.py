@@ -122,6 +122,8 @@ class Driver:
     @tf.autograph.experimental.do_not_convert
     def _on_replica(self, data: Nest) -> Nest:
         own_step = getattr(self._model, f"{self._kind}_step")
+        if self._strategy.num_replicas_in_sync > 1:
+            data = _compat.tensors.owning_their_memory(data)
         with _compat.models.autograph_as_in_fit():
             return run_step(self._model, self._kind, own_step, data)
 

@@ -77,6 +77,30 @@ def test_data_of_unknown_length_is_run_once_and_no_further(replicas, steps):
     h.assert_close([*model.get_weights(), *predicted], [kernel, X @ kernel, X[:5] @ kernel])
 
 
+@pytest.mark.parametrize("steps", [1, 2])
+def test_the_arrays_that_a_generator_yields_from_stay_as_they_are(steps):
+    def aligned(values):
+        """TensorFlow borrows an array that is aligned, and copies any other."""
+        room = np.zeros(values.size + 16, "float32")
+        view = room[-room.ctypes.data % 64 // 4 :][: values.size].reshape(values.shape)
+        view[:] = values
+        return view
+
+    originals = h.pieces([(128, 16)] * 2)
+    x, y = map(aligned, originals)
+    data = tf.data.Dataset.from_generator(
+        lambda: zip(np.split(x, 8), np.split(y, 8)),
+        output_signature=(tf.TensorSpec((16, 16)),) * 2,
+    )
+    with h.scope(2):
+        stack = [keras.Input((16,)), keras.layers.Rescaling(2.0), keras.layers.Dense(16)]
+        model = ksb.wrap_model(keras.Sequential(stack))
+        model.compile("sgd", "mse", steps_per_execution=steps)
+    model.fit(data, steps_per_epoch=8, verbose=0, shuffle=False)
+    model.evaluate(data, steps=8, verbose=0)
+    h.assert_close([x, y], originals, 0)
+
+
 def test_a_class_may_still_override_the_making_of_its_function():
     class Counting(keras.Sequential):
         def make_train_function(self, force=False):
