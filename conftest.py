@@ -11,6 +11,7 @@ import pytest
 import tensorflow as tf
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.data.ops import multi_device_iterator_ops
+from tensorflow.python.util import tf_stack
 
 from keras_syncbn._compat import keras
 from keras_syncbn._layer import fusion
@@ -25,6 +26,8 @@ gc.set_threshold(100_000)
 # Setting a seed would drop every eager kernel. Keras draws with stateless ops, which need no reset.
 pywrap_tfe.TFE_ContextClearCaches = lambda _: None
 tf.debugging.disable_traceback_filtering()
+# TensorFlow notes the Python stack for every op that it traces, in a twentieth of the time.
+tf_stack.extract_stack = lambda *_, stack=tf_stack.extract_stack(), **__: stack  # noqa: B008
 
 
 def _without_autotuning(*arguments, make=multi_device_iterator_ops._create_device_dataset):

@@ -1,5 +1,7 @@
 """A wrapped model with synchronized layers trains as on one device."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -20,11 +22,18 @@ if h.KERAS_3:
     CASES["by weight"] = (2, {"loss": keras.losses.Huber(reduction="mean_with_sample_weight")})
 
 
+@functools.cache
+def on_one_device(*options):
+    return experiment(None, **dict(options))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_equals_one_device(case):
     replicas, options = CASES[case]
-    h.assert_close(experiment(h.scope(replicas), **options), experiment(None, **options), 1e-4)
+    # Running eagerly must change nothing, so that case shares the plain control.
+    expected = on_one_device(*(item for item in options.items() if item[0] != "run_eagerly"))
+    h.assert_close(experiment(h.scope(replicas), **options), expected, 1e-4)
 
 
 def test_masked_sequences_equal_one_device():

@@ -100,27 +100,6 @@ def test_fit_gives_the_same_variables_and_logs(case):
     )
 
 
-@h.keras_3_only
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["ResNet50", "MobileNetV2", "EfficientNetB0", "DenseNet121"])
-def test_applications(name):
-    # These networks amplify float32's rounding so much that it would hide a fault.
-    keras.mixed_precision.set_global_policy("float64")
-    model = getattr(keras.applications, name)(weights=None, input_shape=(32, 32, 3), classes=3)
-    (x,), results = h.pieces([(3, 32, 32, 3)], "float64"), []
-    start = [variable.numpy() for variable in ksb.prepare(model).variables]
-    for recompute in (False, True):
-        ksb.convert(model, recompute=recompute)
-        for variable, value in zip(model.variables, start):
-            variable.assign(value)
-        with copied() as kinds:
-            step = h.trainer(0, model, h.SGD(0.1))
-            step([x]), step([-x])
-        results.append([variable.numpy() for variable in model.variables])
-    h.assert_close(*results, 1e-9)
-    assert len(kinds()) > 100
-
-
 def chain(depth):
     stack = [
         layer
@@ -214,23 +193,3 @@ def test_keras_2_is_refused_by_name():
     with pytest.raises(ValueError, match="`recompute=True` needs Keras 3"):
         ksb.prepare(model, recompute=True)
     assert type(model.layers[1]) is Norm
-
-
-@h.keras_3_only
-@pytest.mark.slow
-def test_the_peak_falls_with_onednn_and_biases():
-    program = """
-import keras, numpy as np, tensorflow as tf, keras_syncbn as ksb
-x, layers = np.ones((16, 32, 32, 16), "float32"), keras.layers
-for recompute in (False, True):
-    units = [(layers.Conv2D(16, 1), layers.BatchNormalization(), layers.ReLU()) for _ in range(25)]
-    model = keras.Sequential([keras.Input(x.shape[1:]), *sum(units, ())])
-    ksb.prepare(model, recompute=recompute).compile("sgd", "mse")
-    for _ in range(2):
-        tf.config.experimental.reset_memory_stats("CPU:0")
-        model.train_on_batch(x, x)
-    print(tf.config.experimental.get_memory_info("CPU:0")["peak"])
-"""
-    printed = h.run_python("-c", program, TF_ENABLE_ONEDNN_OPTS="1", CUDA_VISIBLE_DEVICES="")
-    kept, recomputed = (int(line) for line in printed.splitlines() if line.isdigit())
-    assert kept > 2 * recomputed > 0

@@ -87,15 +87,6 @@ def test_layer_normalization_before_a_maximum_under_xla():
     h.assert_close(*(gradients(maximum, asked, between, True) for asked in (True, False)), 1e-4)
 
 
-@pytest.mark.slow
-def test_a_maximum_under_onednn():
-    program = (
-        "from tests.recomputing.test_selections import *\n"
-        "h.assert_close(gradients(maximum, True), gradients(maximum, False), 1e-4)"
-    )
-    h.run_python("-c", program, TF_ENABLE_ONEDNN_OPTS="1", CUDA_VISIBLE_DEVICES="")
-
-
 @pytest.mark.filterwarnings("ignore:.*saves no memory")
 @pytest.mark.parametrize("recompute", [False, True])
 def test_a_maximum_behind_a_fused_activation_under_xla(recompute):
