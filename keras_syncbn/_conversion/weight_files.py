@@ -78,6 +78,7 @@ def _loading_notes(subject: object, entry: Entry) -> Iterator[None]:
     # Keras leaves an optimizer as it is if the file has another number of variables for it.
     if updater and entry.size() == len(updater.optimizer.variables):
         updater.notes.load(values := entry.child(_NOTES).read())
+        updater.warm_up.note_file_loaded()
         if updater.warm_up.is_asked_for and not values and entry.file_mentions(_OURS):
             updater.warm_up.go_on_from_format_3()
     yield

@@ -34,6 +34,7 @@ class WarmUp:
         self._optimizer, self._notes, self._layers = optimizer, notes, JoinedLayers([])
         self._variable: tf.Variable | None = None
         self._initial = np.zeros((2, 0))  # the layers' initial means and variances, side by side
+        self._outdated_restore = -1  # the latest checkpoint over which a file has been loaded
 
     def __reduce__(self) -> tuple[object, ...]:
         return WarmUp, (self._optimizer, self._notes)
@@ -62,6 +63,10 @@ class WarmUp:
         if self._has_checkpoint_of_format_3() and not self._notes.has_changed(_NAME):
             self.go_on_from_format_3()
 
+    def note_file_loaded(self) -> None:
+        """Forgets any checkpoint that was restored before."""
+        self._outdated_restore = _compat.latest_restore(self._optimizer)
+
     def go_on_from_format_3(self) -> None:
         """Has the layers with `momentum_warmup` count on from the optimizer's `iterations`."""
         if layers := self._layers.layers:
@@ -73,7 +78,8 @@ class WarmUp:
         """Such a one has the optimizer but no notes. Unlike a stock one, it has the carriers."""
         restore = _compat.latest_restore(self._optimizer)
         carriers = (_compat.latest_restore(layer.carrier) for layer in self._layers.layers)
-        return restore > _compat.latest_restore(self._notes.checkpointed) and restore in carriers
+        with_notes = _compat.latest_restore(self._notes.checkpointed)
+        return restore > max(with_notes, self._outdated_restore) and restore in carriers
 
     @contextlib.contextmanager
     def updating(self, iterations: tf.Tensor | None) -> Iterator[UpdatesOf | None]:

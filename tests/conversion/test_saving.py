@@ -63,6 +63,16 @@ def test_a_released_checkpoint_lacks_nothing_that_the_optimizer_expects():
     status.expect_partial().assert_existing_objects_matched()
 
 
+def test_a_stock_file_after_a_released_checkpoint_ends_the_warm_up(tmp_path):
+    stock = ksb.revert(saved.start_prepared(0))
+    stock.compile(keras.optimizers.SGD(0.1, momentum=0.5), "mse")
+    saved.train(stock, BATCHES[:2]).save_weights(tmp_path / "stock.weights.h5")
+    model = saved.read_files(RELEASES["0.3.0"][0], "checkpoint", 0, saved.start_prepared)
+    model.load_weights(tmp_path / "stock.weights.h5")
+    means = [saved.train(each, BATCHES[2:3]).layers[1].moving_mean for each in (model, stock)]
+    h.assert_close(*([mean.numpy()] for mean in means))
+
+
 @h.keras_3_only
 def test_a_pickle_of_an_earlier_release_opens():
     directory, _ = RELEASES["0.2.0"]
