@@ -73,7 +73,10 @@ def test_an_error_leaves_the_model_as_it_was(change, place):
     h.assert_close(values(change(model)), values(control), 0)
 
 
-def test_ctrl_c_lets_it_finish():
+def test_ctrl_c_lets_it_finish(request):
+    # A shell starts a job in the background with this signal ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     model, control = running(), ksb.prepare(running())
     press = lambda: os.kill(os.getpid(), signal.SIGINT)  # noqa: E731
     with failing_at(*PLACES[0], press), pytest.raises(KeyboardInterrupt):
