@@ -43,6 +43,20 @@ def test_an_h5_file_resumes_exactly(build, tmp_path):
 
 @h.keras_2_only
 @pytest.mark.filterwarnings("ignore:You are saving your model as an HDF5 file")
+def test_an_h5_file_resumes_an_update_on_two_replicas(tmp_path):
+    model = ksb.prepare(models.small(), synchronized=True)
+    model.compile(h.SGD(0.1, gradient_accumulation_steps=3), keras.losses.Huber())
+    fit(model, X, 4)
+    model.save(tmp_path / "model.h5")
+    with h.scope(2):
+        loaded = keras.models.load_model(tmp_path / "model.h5")
+    for each in (model, loaded):
+        fit(each, X, 4)
+    h.assert_close(values(loaded), values(model))
+
+
+@h.keras_2_only
+@pytest.mark.filterwarnings("ignore:You are saving your model as an HDF5 file")
 def test_an_h5_file_loads_with_a_loss_scaler(tmp_path):
     model = ksb.prepare(randomized(models.small()))
     scaler = keras.mixed_precision.LossScaleOptimizer(keras.optimizers.SGD(), initial_scale=8.0)

@@ -60,6 +60,10 @@ class _Hooks(Mixin):
         self._syncbn.apply(pairs, base_step, self._earlier_sum(pairs) if skip_sum else None)
         return self.iterations
 
+    def set_weights(self, weights: Sequence[Any]) -> None:
+        """Takes the data sets of an `.h5` file too, which an additive variable cannot divide."""
+        super().set_weights(list(map(np.asarray, weights)))
+
     def _earlier_sum(self, pairs: Pairs) -> Aggregation:
         noted = self._syncbn.aggregation.get()
         self._syncbn.aggregation.set(None)
