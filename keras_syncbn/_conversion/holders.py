@@ -1,7 +1,8 @@
 """Looks after a model that holds our layers or a wrapped optimizer, and is not wrapped itself.
 
 `convert` and `prepare` cannot reach such a model, because Keras does not link a layer to the models
-that hold it. So it is met when Keras makes its training function. No other model is changed.
+that hold it. So it is met when Keras builds it under a strategy, or makes its training function.
+No other model is changed.
 """
 
 import functools
@@ -22,17 +23,22 @@ from keras_syncbn._statistics import ownership
 def _make_train_function(make: Callable[..., Any], model: Model, force: bool = False) -> Any:
     if force or model.train_function is None:
         frozen_layers.note(model)
-    layers = our_layers(model)
-    if any(layer._wraps_model for layer in layers) and _has_stock_step(model):
-        # It holds a wrapped model, or is a clone or a SavedModel of one.
-        serialization.wrap(model)
+    if _wrap_if_due(model):
         return model.make_train_function()
-    if not layers and not updaters_of(model):
+    if not our_layers(model) and not updaters_of(model):
         return make(model, force or isinstance(model.train_function, _KeptUp))
     if force or not isinstance(model.train_function, _KeptUp):
         model.train_function = _KeptUp(model, functools.partial(make, model, True))
     model.train_function.upkeep.before_run()
     return model.train_function
+
+
+def _wrap_if_due(model: Model) -> bool:
+    """Wraps a model that holds a wrapped one, or is a clone or a SavedModel of one."""
+    is_due = _has_stock_step(model) and any(layer._wraps_model for layer in our_layers(model))
+    if is_due:
+        serialization.wrap(model)
+    return is_due
 
 
 class _KeptUp:
@@ -73,3 +79,4 @@ def _has_stock_step(model: Model) -> bool:
 
 
 wrap_for_good(keras.Model, "make_train_function", _make_train_function)
+_compat.models.before_distributed_build(_wrap_if_due)

@@ -101,6 +101,20 @@ def test_the_arrays_that_a_generator_yields_from_stay_as_they_are(steps):
     h.assert_close([x, y], originals, 0)
 
 
+def test_an_outer_model_is_wrapped_before_it_reads_any_data():
+    results = []
+    for replicas in (0, 2):
+        with h.scope(replicas):
+            inner = ksb.prepare(models.small(), synchronized=True)
+            model = keras.Sequential([keras.Input((3,)), inner])
+            model.compile("sgd", "mse")
+        batches = (batch for batch in zip(np.split(X, 4), np.split(Y, 4)))
+        model.fit(batches, steps_per_epoch=4, verbose=0, shuffle=False)
+        assert model.optimizer.iterations.numpy() == 4
+        results.append(models.values(model))
+    h.assert_close(*results)
+
+
 def test_a_class_may_still_override_the_making_of_its_function():
     class Counting(keras.Sequential):
         def make_train_function(self, force=False):

@@ -85,6 +85,10 @@ def after_each_swap(hook: Callable[[keras.callbacks.Callback, bool], None]) -> N
     """Does nothing, as Keras 2 has no callback that puts the averaged weights into the model."""
 
 
+def before_distributed_build(hook: Callable[[Model], bool]) -> None:
+    """Does nothing, as Keras 2 reads no data ahead to build a model."""
+
+
 def wants_jit(model: Model) -> bool:
     return bool(model._jit_compile) and not tf_internals.ops_are_deterministic()
 

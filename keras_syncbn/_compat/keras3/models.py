@@ -141,6 +141,21 @@ def after_each_swap(hook: Callable[[keras.callbacks.Callback, bool], None]) -> N
     wrap_for_good(keras.callbacks.SwapEMAWeights, "_swap_variables", swapping)
 
 
+def before_distributed_build(hook: Callable[[Model], bool]) -> None:
+    """From now on, `hook` is given each model that Keras is about to build under a strategy.
+
+    Keras reads ahead in the data for that. If `hook` returns True, it has given the model another
+    class, whose method then runs instead.
+    """
+
+    def building(build: Callable[..., None], model: Model, *args: Any, **kwargs: Any) -> None:
+        if model._distribute_strategy is not None and hook(model):
+            return model._maybe_symbolic_build(*args, **kwargs)
+        return build(model, *args, **kwargs)
+
+    wrap_for_good(keras.Model, "_maybe_symbolic_build", building)
+
+
 def wants_jit(model: Model) -> bool:
     return bool(model.jit_compile)
 
