@@ -22,8 +22,7 @@ import tensorflow as tf
 from keras_syncbn import _compat, _replicas, _step
 from keras_syncbn._compat import Batches, Model, Nest, tf_internals
 from keras_syncbn._fit import compiled_calls, frozen_layers, results
-from keras_syncbn._fit.upkeep import Upkeep, updaters_of
-from keras_syncbn._layer import layer_search
+from keras_syncbn._fit.upkeep import Upkeep, our_layers, updaters_of
 from keras_syncbn._sizes import Size
 from keras_syncbn._statistics import delivery
 from keras_syncbn._turns.turns import checked_results, keep_apart
@@ -157,7 +156,7 @@ def run_step(model: Model, kind: Kind, own_step: Callable[[Nest], Nest], data: N
 
 
 def _has_memory(model: Model) -> bool:
-    return any(getattr(layer, "accumulated", False) for layer in layer_search.all_layers(model))
+    return any(layer.accumulated for layer in our_layers(model))
 
 
 def _traced(model: Model, function: Callable[[Any], Nest], **options: Any) -> Any:

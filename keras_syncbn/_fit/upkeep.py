@@ -20,15 +20,16 @@ class Upkeep:
 
     def __init__(self, model: Model, retrace: Callable[[], None]) -> None:
         self._model, self._retrace = model, retrace
-        self._conversions = conversions_in(model)
+        self._conversions = [layer.conversion for layer in our_layers(model)]
         self._traced_with: dict[Any, int] = {}
 
     def before_run(self) -> None:
         """Is called whenever Keras is about to train with the function, as once in each `fit`."""
-        if (conversions := conversions_in(self._model)) != self._conversions:
+        layers = our_layers(self._model)
+        if (conversions := [layer.conversion for layer in layers]) != self._conversions:
             self._conversions = conversions
             self._renew()
-        _claim_memories(self._model)
+        _claim_memories(self._model, [layer for layer in layers if layer.accumulated])
 
     @contextlib.contextmanager
     def around_execution(self) -> Iterator[None]:
@@ -53,16 +54,12 @@ def our_layers(model: Model) -> list[BatchNormReplica]:
     ]
 
 
-def conversions_in(model: Model) -> list[int]:
-    return [layer.conversion for layer in our_layers(model)]
-
-
-def _claim_memories(model: Model) -> None:
+def _claim_memories(model: Model, layers: list[BatchNormReplica]) -> None:
     """Clears the memories that an earlier optimizer has written, before a step can read them.
 
     A new optimizer would do so itself, but Keras builds it only after the first forward pass.
     """
-    updaters, layers = updaters_of(model), [o for o in our_layers(model) if o.accumulated]
+    updaters = updaters_of(model)
     for updater in updaters:
         takes_all = not updater.variables and len(updaters) == 1
         own = ownership.owners(updater.variables) if layers else []
