@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from keras_syncbn import _arguments
-from keras_syncbn._compat import tf_internals
+from keras_syncbn._compat import replica_threads, tf_internals
 from keras_syncbn._turns.turns import keep_apart
 
 _UNSUPPORTED = ("TPUStrategy", "ParameterServerStrategy", "CentralStorageStrategy")
@@ -28,6 +28,11 @@ def replica_count() -> int:
     """Returns how many replicas run the calling code, which is 1 outside `strategy.run`."""
     context = tf.distribute.get_replica_context()
     return context.num_replicas_in_sync if context else 1
+
+
+def can_communicate() -> bool:
+    """Returns False in a replica's own branch, loop or inner function, where TensorFlow cannot."""
+    return replica_count() == 1 or not replica_threads.is_in_inner_graph()
 
 
 def replica_id() -> tf.Tensor:

@@ -6,7 +6,15 @@ reach the rest of the package only through the protocols in `hooks`.
 
 from typing import TYPE_CHECKING
 
-from keras_syncbn._compat import call_stack, files, graphs, snapshots, tensors, tf_internals
+from keras_syncbn._compat import (
+    call_stack,
+    files,
+    graphs,
+    replica_threads,
+    snapshots,
+    tensors,
+    tf_internals,
+)
 from keras_syncbn._compat.hooks import Aggregation, BaseStep, Batches, Mixin, Pairs, before_method
 from keras_syncbn._compat.selection import (
     KERAS_3,

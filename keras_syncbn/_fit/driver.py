@@ -21,7 +21,7 @@ import tensorflow as tf
 
 from keras_syncbn import _compat, _replicas, _step
 from keras_syncbn._compat import Batches, Model, Nest, tf_internals
-from keras_syncbn._fit import compiled_calls, frozen_layers, results
+from keras_syncbn._fit import compiled_calls, frozen_layers, results, whole_metrics
 from keras_syncbn._fit.upkeep import Upkeep, our_layers, updaters_of
 from keras_syncbn._sizes import Size
 from keras_syncbn._statistics import delivery
@@ -48,6 +48,8 @@ class Driver:
         self._is_distributed = not _replicas.is_default(self._strategy)
         self._is_compiled = model.jit_compile and self._strategy.num_replicas_in_sync == 1
         self._batches_per_execution = _compat.models.batches_per_execution(model)
+        if self._is_distributed:
+            whole_metrics.connect()
         self.upkeep = Upkeep(model, self._forget_traces)
         self._forget_traces()
 

@@ -1,11 +1,13 @@
 """Joins what the replicas have returned for the pieces of a batch."""
 
+import functools
 from collections.abc import Sequence
 
 import tensorflow as tf
 
 from keras_syncbn import _compat, _replicas
 from keras_syncbn._compat import Model, Nest
+from keras_syncbn._fit import whole_metrics
 
 
 def predictions(strategy: tf.distribute.Strategy, of_pieces: Sequence[Nest]) -> Nest:
@@ -27,29 +29,35 @@ def logs(model: Model, of_pieces: Sequence[Nest], pieces: Sequence[Nest]) -> Nes
         return last
     if (reduction := _compat.models.reduction_of_logs(model)) and len(pieces) == 1:
         return _compat.models.reduce_per_replica(last, strategy, reduction)
-    # The model's metrics have seen every replica and every piece already.
-    metrics = model.get_metrics_result()
-    if isinstance(last, dict) and set(last) == set(metrics):
-        return metrics
-    means = _mean_by_rows(strategy, of_pieces, pieces)
-    # A metric's value after an earlier piece is only part of the way, and must not enter a mean.
-    has_metrics = len(pieces) > 1 and isinstance(last, dict) and set(last) > set(metrics)
-    return means | metrics if has_metrics else means
+    joined = tf.nest.map_structure(_RowMeans(strategy, pieces).of, *of_pieces)
+    if isinstance(last, dict) and (len(pieces) > 1 or whole_metrics.were_read_in_part(model)):
+        # What a metric says part of the way must not enter a mean. It has seen all rows by now.
+        joined |= {name: all_ for name, all_ in model.get_metrics_result().items() if name in last}
+    return joined
 
 
-def _mean_by_rows(
-    strategy: tf.distribute.Strategy, of_pieces: Sequence[Nest], pieces: Sequence[Nest]
-) -> Nest:
-    def weigh(logs: Nest, data: Nest) -> list[tf.Tensor]:
-        rows = _compat.tensors.rows_of_batch(data)
-        values = [tf.cast(value, tf.float32) for value in tf.nest.flatten(logs)]
-        return [rows, *(tf.math.multiply_no_nan(value, rows) for value in values)]
+class _RowMeans:
+    """Averages logged values over the replicas and the pieces, by their numbers of rows."""
 
-    weighted = [strategy.run(weigh, arguments) for arguments in zip(of_pieces, pieces)]
-    rows, *sums = (
-        tf.add_n([strategy.reduce("SUM", term, None) for term in terms]) for terms in zip(*weighted)
-    )
-    return tf.nest.pack_sequence_as(of_pieces[0], [total / rows for total in sums])
+    def __init__(self, strategy: tf.distribute.Strategy, pieces: Sequence[Nest]) -> None:
+        self._strategy, self._pieces = strategy, pieces
+
+    def of(self, *in_pieces: Nest) -> tf.Tensor:
+        """Returns the mean of one value, or the value itself if it is the whole batch's already."""
+        latest = self._strategy.experimental_local_results(in_pieces[-1])[0]
+        return latest if whole_metrics.is_whole(latest) else self._sum(in_pieces) / self._rows
+
+    @functools.cached_property
+    def _rows(self) -> tf.Tensor:
+        return self._sum([1.0] * len(self._pieces))
+
+    def _sum(self, in_pieces: Sequence[Nest]) -> tf.Tensor:
+        def weigh(value: tf.Tensor, data: Nest) -> tf.Tensor:
+            rows = _compat.tensors.rows_of_batch(data)
+            return tf.math.multiply_no_nan(tf.cast(value, tf.float32), rows)
+
+        weighted = (self._strategy.run(weigh, each) for each in zip(in_pieces, self._pieces))
+        return tf.add_n([self._strategy.reduce("SUM", each, None) for each in weighted])
 
 
 @tf.autograph.experimental.do_not_convert

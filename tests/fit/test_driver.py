@@ -183,3 +183,30 @@ def test_keras_2_still_converts_the_branches_of_layers_and_losses(replicas, jit)
     kernel = descended([(X, Y)])
     h.assert_close([model.predict(X, verbose=0), tf.function(model)(X)], [2 * X @ kernel] * 2)
     assert model._train_counter.numpy() == 1
+
+
+@pytest.mark.parametrize("mode", ["traced", "eager", "own function"])
+def test_a_metric_that_a_step_logs_covers_all_replicas(mode):
+    """The last batch has one row, so the second replica's rows would get no weight."""
+
+    class Logging(keras.Sequential):
+        def test_step(self, data):
+            self.error.update_state(data[1], self(data[0]))
+            result = self.error.result()
+            if mode == "own function":
+                return {"error": result}
+            rows = tf.reduce_mean(data[1])
+            return {"error": result, "renamed": result, "root": tf.sqrt(result), "loss": rows}
+
+    if mode == "own function":
+        if not h.KERAS_3:
+            pytest.skip("Keras 2 cannot read a metric there")
+        Logging.test_step = tf.function(Logging.test_step)
+    with h.scope(2):
+        model = ksb.wrap_model(linear(Logging))
+        model.error = keras.metrics.MeanSquaredError("error")
+        model.compile(h.SGD(0.1), run_eagerly=mode == "eager")
+    logs = model.evaluate(X[:17], Y[:17], 8, verbose=0, return_dict=True)
+    error = np.mean((X[:17].astype("float64").sum(1, keepdims=True) - Y[:17]) ** 2)
+    expected = {"error": error, "renamed": error, "root": error**0.5, "loss": Y[16, 0]}
+    h.assert_close(list(logs.values()), [expected[name] for name in logs])

@@ -131,6 +131,10 @@ def reduction_of_logs(model: Model) -> str | None:
     return "first" if chosen == "auto" else chosen
 
 
+def around_each_result(hook: Callable[..., Any]) -> None:
+    """Does nothing, as a metric's `result` covers all replicas in Keras 2."""
+
+
 def autograph_as_in_fit() -> contextlib.AbstractContextManager[object]:
     """Within this, Keras converts the `call` of each layer and loss, as in its own steps."""
     return tf_internals.enabling_autograph()

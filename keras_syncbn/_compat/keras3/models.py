@@ -183,6 +183,16 @@ def reduction_of_logs(model: Model) -> str | None:
     return None
 
 
+def around_each_result(hook: Callable[..., Any]) -> None:
+    """From now on, the `result` of each metric class that exists calls `hook(original, metric)`."""
+    classes = [keras.metrics.Metric]
+    for cls in classes:
+        classes += cls.__subclasses__()
+        if "result" in vars(cls) and "_syncbn_has_hook" not in vars(cls):
+            cls._syncbn_has_hook = True
+            wrap_for_good(cls, "result", hook)
+
+
 def autograph_as_in_fit() -> contextlib.AbstractContextManager[object]:
     """Changes nothing, as Keras 3 traces its steps without AutoGraph."""
     return contextlib.nullcontext()
