@@ -158,7 +158,8 @@ class _Watcher(NamedTuple):
 
     def __call__(self, kind: str, inputs: Any, attrs: Any, outputs: Any, *_: Any, **__: Any) -> Any:
         self.watch(tensors_among(list(inputs)))
-        return outputs
+        # TensorFlow passes a tuple, and makes the result the op's own. `tf.split` returns a list.
+        return list(outputs)
 
 
 @contextlib.contextmanager

@@ -86,4 +86,4 @@ def _parts(value: object) -> Iterator[object]:
         for part in value.values() if isinstance(value, Mapping) else value:
             yield from _parts(part)
     else:
-        yield value
+        yield value.flow if isinstance(value, tf.TensorArray) else value

@@ -239,3 +239,30 @@ def test_a_cache_and_a_total_stay_shared():
     totals = []
     one_update(lambda: [unit(), Norm()], {"synchronized": True}, True, Sharing, epochs=2)
     assert list(map(float, totals)) == [2, 8, 10, 16]
+
+
+def test_ops_return_what_they_do_on_one_device():
+    class Splitting(keras.layers.Layer):
+        def call(self, x):
+            kinds.update(map(type, (tf.split(x, 1, 1), tf.unstack(x, axis=1), tf.shape_n([x, x]))))
+            return x
+
+    kinds = set()
+    one_update(lambda: [unit(), Splitting()], {})
+    assert kinds == {list}
+
+
+@pytest.mark.parametrize("eagerly", EAGERLY)
+def test_a_tensor_array_in_an_attribute_stays_its_replicas_own(eagerly):
+    class Holding(keras.layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.norm = Norm()
+
+        def call(self, x, training=None):
+            self.kept = tf.TensorArray(x.dtype, 1).write(0, x)
+            y = self.norm(x, training=training)
+            self.add_loss(tf.reduce_mean(self.kept.read(0) ** 2))
+            return y
+
+    h.assert_close(one_update(lambda: [unit(), Holding()], MODES[0], eagerly), [5, 10])
