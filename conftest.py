@@ -1,7 +1,9 @@
 """Sets up the virtual devices before anything starts TensorFlow."""
 
+import collections
 import gc
 import os
+import random
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("MPLBACKEND", "agg")
@@ -43,6 +45,22 @@ multi_device_iterator_ops._create_device_dataset = _without_autotuning
 def pytest_addoption(parser):
     parser.addoption("--no-grappler", action="store_true", help="run graphs as they were traced")
     parser.addoption("--draws", default="0:24", help="the seeds of the random programs, as FROM:TO")
+    parser.addoption("--half", type=int, choices=(0, 1), help="run this half of each test's cases")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.option.half is None:
+        return
+    cases = collections.defaultdict(list)
+    for item in items:
+        cases[item.path, item.originalname].append(item)
+    kept = set()
+    for each in cases.values():
+        # In their own order, every other case would have the same value of some parameter.
+        random.Random(0).shuffle(each)
+        kept.update(each[config.option.half :: 2] or each)
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = [item for item in items if item in kept]
 
 
 def pytest_configure(config):
