@@ -14,9 +14,10 @@ Value = TypeVar("Value")
 def local_replica() -> int:
     """Returns the calling replica's place among those of its worker, as a Python number."""
     context = tf.distribute.get_replica_context()
-    if context is None or context.num_replicas_in_sync == 1:
+    if context is None or is_default(context.strategy):
         return 0
-    devices = context.strategy.extended.worker_devices
+    if len(devices := context.strategy.extended.worker_devices) == 1:
+        return 0
     return int(tf.get_static_value(context.replica_id_in_sync_group)) % len(devices)
 
 

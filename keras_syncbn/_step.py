@@ -8,10 +8,11 @@ which an optimizer's update finishes.
 import contextlib
 import dataclasses
 from collections.abc import Callable, Collection
+from typing import Any
 
 import tensorflow as tf
 
-from keras_syncbn._compat import Layer, Model
+from keras_syncbn._compat import Model
 from keras_syncbn._replicas import ReplicaLocal
 from keras_syncbn._sizes import Size
 
@@ -25,9 +26,7 @@ class Step:
     # The losses count the piece here. Replicas and micro-batches are weighted by the result.
     size: Size | None = None
     # These are the updaters of the model's optimizers, which take their weight from `size`.
-    updaters: Collection[object] = ()
-    # Each layer that trains enters itself here, with its number of deliveries so far.
-    trained: dict[Layer, int] | None = None
+    updaters: Collection[Any] = ()
     # Each updater that is traced enters itself here, with the version of its options.
     traced_with: dict[object, int] | None = None
     # A `WholeBatchLoss` leaves its warning here, for an optimizer that accumulates to give.

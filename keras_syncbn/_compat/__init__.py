@@ -6,15 +6,7 @@ reach the rest of the package only through the protocols in `hooks`.
 
 from typing import TYPE_CHECKING
 
-from keras_syncbn._compat import (
-    call_stack,
-    files,
-    graphs,
-    replica_threads,
-    snapshots,
-    tensors,
-    tf_internals,
-)
+from keras_syncbn._compat import call_stack, files, graphs, replica_threads, snapshots, tapes, tensors, tf_internals
 from keras_syncbn._compat.hooks import Aggregation, BaseStep, Batches, Mixin, Pairs, before_method
 from keras_syncbn._compat.selection import (
     KERAS_3,
@@ -34,9 +26,11 @@ from keras_syncbn._compat.selection import (
 from keras_syncbn._compat.variables import (
     Checkpointed,
     assign_each_copy,
+    assign_quietly,
     before_assign,
     components,
     latest_restore,
+    may_be_trainable,
     owner_of,
     scope_of,
     share_storage,

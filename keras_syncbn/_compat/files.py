@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_syncbn._compat import selection
+from keras_syncbn._compat import selection, variables
 from keras_syncbn._compat.selection import KERAS_3, Model
 from keras_syncbn._patching import wrap_for_good
 
@@ -21,6 +21,7 @@ _WALK = {
     ("save", "container"): "_save_container_state",
     ("load", "container"): "_load_container_state",
 }
+_H5 = selection.internal("legacy.saving.legacy_h5_format" if KERAS_3 else "saving.legacy.hdf5_format")
 
 
 class Entry(NamedTuple):
@@ -88,13 +89,12 @@ def around(
 
 def around_h5(hook: Callable[[Model], contextlib.AbstractContextManager[None]]) -> None:
     """From now on, Keras writes each model to an `.h5` file within `hook` for it."""
-    module = "legacy.saving.legacy_h5_format" if KERAS_3 else "saving.legacy.hdf5_format"
 
     def hooked(save: Callable[..., Any], model: Model, *args: Any, **kwargs: Any) -> Any:
         with hook(model):
             return save(model, *args, **kwargs)
 
-    wrap_for_good(selection.internal(module), "save_model_to_hdf5", hooked)
+    wrap_for_good(_H5, "save_model_to_hdf5", hooked)
 
 
 @contextlib.contextmanager
@@ -107,3 +107,14 @@ def in_h5_style(inner_models: Sequence[Model]) -> Iterator[None]:
     finally:
         for model in inner_models:
             vars(model).pop("use_legacy_config", None)
+
+
+def _in_one_order(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with variables.listing_all_as_trainable():
+        return function(*args, **kwargs)
+
+
+# An `.h5` file holds each layer's trainable weights before its others.
+wrap_for_good(_H5, "_legacy_weights", _in_one_order)
+if not KERAS_3:
+    wrap_for_good(_H5, "preprocess_weights_for_loading", _in_one_order)

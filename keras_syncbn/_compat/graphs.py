@@ -1,12 +1,13 @@
 """Reads and changes a graph while it is being traced."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.eager.polymorphic_function import function_context
-from tensorflow.python.framework import ops
+from tensorflow.python.framework import auto_control_deps, ops
 
 from keras_syncbn._compat.tf_internals import tensors_among
 from keras_syncbn._patching import patched
@@ -25,6 +26,48 @@ def separate_traces() -> contextlib.AbstractContextManager[None]:
 def when_traced(callback: Callable[[], None]) -> None:
     """Calls back once the graph that is being traced has all its ops, but can still be changed."""
     ops.add_exit_callback_to_default_func_graph(callback)
+
+
+def add_when_traced(add: Callable[[], None]) -> None:
+    """Lets a function add ops to the graph that is being traced, which run after all its others.
+
+    By then TensorFlow has listed the graph's inputs and the ops that must run, so that is done anew.
+    """
+    graph, handled = tf.compat.v1.get_default_graph(), sys.exc_info()[1]
+
+    def at_end() -> None:
+        if sys.exc_info()[1] is not handled:
+            return  # The trace has failed.
+        earlier = list(filter(is_stateful, graph.get_operations()))
+        with auto_control_deps.AutomaticControlDependencies() as order:
+            with tf.control_dependencies(earlier):
+                add()
+        graph.control_outputs.extend(order.ops_which_must_run)
+        last = tf.nest.flatten(graph.deferred_internal_captures, expand_composites=True)
+        moved = set(map(id, last))
+        graph.inputs = [tensor for tensor in graph.inputs if id(tensor) not in moved] + last
+
+    when_traced(at_end)
+
+
+def being_traced() -> Iterator[tf.Graph]:
+    """Yields the graph that is being traced, and then those around it."""
+    graph = tf.compat.v1.get_default_graph()
+    while hasattr(graph, "outer_graph"):
+        yield graph
+        graph = graph.outer_graph
+
+
+def readers_from_now_on() -> Callable[[tf.Variable], bool]:
+    """Returns a test of whether an op of this graph, if it is traced from now on, uses a variable."""
+    graph = tf.compat.v1.get_default_graph()
+    latest = graph.version
+
+    def is_used(variable: tf.Variable) -> bool:
+        captured = graph.function_captures.by_val_internal.get(id(variable.handle))
+        return captured is not None and any(op._id > latest for op in captured.consumers())
+
+    return is_used
 
 
 def is_stateful(operation: tf.Operation) -> bool:

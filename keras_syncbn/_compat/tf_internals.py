@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
+from tensorflow.python import pywrap_tfe
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl import api as autograph_api
 from tensorflow.python.distribute import distribute_lib
@@ -107,6 +108,11 @@ def have_tangents(tensors: list[tf.Tensor]) -> bool:
 
 def tape_is_recording() -> bool:
     return record.could_possibly_record()
+
+
+def tape_exists() -> bool:
+    """Whether a tape records, or has been stopped for a while, as by `tf.recompute_grad`."""
+    return tape_is_recording() or pywrap_tfe.TFE_Py_TapeSetIsStopped()
 
 
 def without_tapes() -> contextlib.AbstractContextManager[None]:

@@ -1,8 +1,9 @@
 """Variables under a strategy, and the mark that ties a statistic to its layer."""
 
 import contextlib
+import contextvars
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -10,6 +11,7 @@ import tensorflow as tf
 from keras_syncbn._compat.selection import Layer, Variable
 
 _OWNER = "syncbn_layer"
+_listing_all = contextvars.ContextVar("listing_all_as_trainable", default=False)
 
 
 def mark_statistic(variable: Variable, layer: Layer) -> None:
@@ -20,6 +22,24 @@ def mark_statistic(variable: Variable, layer: Layer) -> None:
 def owner_of(variable: object) -> Any:
     """Returns the layer whose statistic this variable is, or None."""
     return getattr(variable, _OWNER, None)
+
+
+def may_be_trainable(variable: Variable) -> bool:
+    """Returns False for a statistic that leaves its pseudo-gradient to its layer's carrier."""
+    return getattr(variable, "syncbn_takes_gradient", True) or _listing_all.get()
+
+
+@contextlib.contextmanager
+def listing_all_as_trainable() -> Iterator[None]:
+    """Within this, layers list their weights as they do with `trainable_statistics=True`.
+
+    Keras orders some lists and files by what is trainable, and they must fit either setting.
+    """
+    token = _listing_all.set(True)
+    try:
+        yield
+    finally:
+        _listing_all.reset(token)
 
 
 def weights_among(variables: Iterable[Variable]) -> list[Any]:
@@ -65,6 +85,11 @@ def share_storage(new: tf.Variable, old: tf.Variable) -> None:
 def before_assign(variable: Variable, hook: Callable[[], None]) -> None:
     """Makes one of this package's own variables call the hook whenever it is assigned."""
     vars(variable)["assign"] = functools.partial(_assign, hook, variable.assign)
+
+
+def assign_quietly(variable: Variable, value: Any, **options: Any) -> None:
+    """Assigns a variable without calling the hook that `before_assign` has given it."""
+    type(variable).assign(variable, value, **options)
 
 
 def _assign(

@@ -27,10 +27,10 @@ AnyModel = TypeVar("AnyModel", bound=keras.Model)
 def prepare(model: AnyModel, **options: Any) -> AnyModel:
     """Readies a built model to train as on the whole batch, in place.
 
-    It is `wrap_model(convert(model, **options))`, with `fuse=True` and `momentum_warmup=True`
-    unless they are given or excluded. It also takes a model without batch normalization. A second
-    call changes only the options that it is given. An error or an interrupt leaves the model
-    either as it was or finished.
+    It is `wrap_model(convert(model, **options))`, with `fuse=True`, `momentum_warmup=True` and
+    `trainable_statistics=False` unless they are given or excluded. It also takes a model without
+    batch normalization. A second call changes only the options that it is given. An error or an
+    interrupt leaves the model either as it was or finished.
 
     Returns:
         The model. If it was compiled it still is, and its optimizer keeps its slots and its
@@ -46,7 +46,7 @@ def prepare(model: AnyModel, **options: Any) -> AnyModel:
 
     def with_defaults(layer: Layer) -> Config:
         # A layer that was prepared before keeps its options, as far as the new ones allow.
-        defaults = {"fuse": True, "momentum_warmup": True}
+        defaults = {"fuse": True, "momentum_warmup": True, "trainable_statistics": False}
         defaults = {} if vars(layer).get("_wraps_model") else defaults
         by_call = options.get("updates", vars(layer).get("updates")) == "call"
         return defaults | ({"momentum_warmup": False} if by_call else {}) | options
@@ -75,8 +75,8 @@ def convert(model: AnyModel, **layer_options: Any) -> AnyModel:
         model: A Functional, Sequential or subclassed model, nested to any depth.
         **layer_options: For every layer: `synchronized`, `group_size`, `weighting`,
             `virtual_batch_size`, `unbiased`, `updates`, `accumulated`, `fuse`, `momentum_warmup`,
-            `renorm`, `renorm_clipping`, `renorm_momentum`, `momentum` or `epsilon`. For the whole
-            model: `recompute`.
+            `trainable_statistics`, `renorm`, `renorm_clipping`, `renorm_momentum`, `momentum` or
+            `epsilon`. For the whole model: `recompute`.
 
     With `fuse=True`, an activation layer that follows a converted layer, with a residual addition
     in between or not, runs inside that layer's kernels in training. That changes no result.

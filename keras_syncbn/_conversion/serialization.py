@@ -19,7 +19,7 @@ from keras_syncbn._turns.turns import keep_apart
 _KEY = "keras_syncbn"
 
 
-class _RecordsConversions(_compat.Mixin):
+class _RecordsConversions(_compat.layers.KeepsOrder):
     """Records the conversions in a container's config, and applies them again on loading.
 
     The config has the options of each normalization layer in it, or None for a stock one. A loaded

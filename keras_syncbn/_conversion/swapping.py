@@ -15,7 +15,7 @@ from keras_syncbn._layer.options import LayerOptions
 
 Stock = keras.layers.BatchNormalization
 # These options decide which variables a layer has.
-_SHAPING = ("updates", "accumulated", "renorm")
+_SHAPING = ("updates", "accumulated", "renorm", "trainable_statistics")
 # No stock layer has these options.
 _OURS_ALONE = (
     "group_size",
@@ -25,6 +25,7 @@ _OURS_ALONE = (
     "accumulated",
     "fuse",
     "momentum_warmup",
+    "trainable_statistics",
 )
 _PRIVATE = ("_delivery", "_asked_synchronized", "_wraps_model", "conversion")
 _conversions = itertools.count(1)

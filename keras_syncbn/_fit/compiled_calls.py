@@ -1,10 +1,11 @@
 """Gives `jit_compile=True` back under a strategy, by compiling each replica's calls of a model.
 
 A whole step cannot be compiled, because its optimizer communicates. A call can, because our
-default layer neither communicates nor assigns. TensorFlow then compiles its gradient too.
+default layer does not communicate. TensorFlow then compiles its gradient too.
 """
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import TypeAlias
@@ -15,6 +16,8 @@ from keras_syncbn import _compat, _subclassing, _tracing, _warnings
 from keras_syncbn._compat import Model, Nest, keras, tf_internals
 from keras_syncbn._layer import layer_search
 from keras_syncbn._recomputing.tracing import CompiledGradient
+from keras_syncbn._statistics import waiting
+from keras_syncbn._statistics.ownership import Owner
 
 ConcreteFunction: TypeAlias = tf.types.experimental.ConcreteFunction
 _COMMUNICATES = 'the replicas communicate in it, as for `synchronized=True` or `updates="call"`'
@@ -67,7 +70,7 @@ def _warn(model: Model, cause: Exception) -> None:
 
 
 def _run_compiled(model: Model, call: Callable[[], Nest]) -> Nest:
-    """Runs the call as a compiled function, which also returns its masks and its added losses."""
+    """Runs the call as a compiled function, which also returns its masks, losses and moments."""
     layers = layer_search.all_layers(model)
     if refusing := [layer.name for layer in layers if not getattr(layer, "supports_jit", True)]:
         raise _NotCompilable(f"the layers {refusing} do not support XLA")
@@ -75,6 +78,7 @@ def _run_compiled(model: Model, call: Callable[[], Nest]) -> Nest:
     lengths, results = list(map(len, lists)), None
 
     recomputed = CompiledGradient()
+    calls: list[tuple[Owner, waiting.Call]] = []
 
     def take_new_losses() -> list[list[tf.Tensor]]:
         new = [losses[length:] for losses, length in zip(lists, lengths)]
@@ -83,15 +87,15 @@ def _run_compiled(model: Model, call: Callable[[], Nest]) -> Nest:
         return new
 
     def flat() -> list[tf.Tensor]:
-        nonlocal results
+        nonlocal results, calls
         try:
-            with _compat.models.autograph_as_in_fit():
+            with _compat.models.autograph_as_in_fit(), waiting.collected() as calls:
                 outputs = call()
         finally:
             losses = take_new_losses()
         marks = list(map(_compat.tensors.marks_of, tf.nest.flatten(outputs)))
         results = outputs, marks, losses
-        return recomputed.follow(_tracing.tensors_in(results))
+        return [each.payload for _, each in calls] + recomputed.follow(_tracing.tensors_in(results))
 
     compiled = _traced_alone(tf.function(flat, jit_compile=True, autograph=False))
     _check_operations(compiled.graph)
@@ -103,7 +107,10 @@ def _run_compiled(model: Model, call: Callable[[], Nest]) -> Nest:
     ):
         raise _NotCompilable("it returns a ragged or sparse tensor")
 
-    outputs, marks, new_losses = _tracing.filled(results, compiled())
+    returned = iter(compiled())
+    for (layer, each), payload in zip(calls, returned):
+        waiting.add(layer, dataclasses.replace(each, payload=payload, gradients=None))
+    outputs, marks, new_losses = _tracing.filled(results, returned)
     for output, attributes in zip(tf.nest.flatten(outputs), marks):
         _compat.tensors.set_marks(output, attributes)
     for losses, new in zip(lists, new_losses):

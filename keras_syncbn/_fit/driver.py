@@ -24,7 +24,7 @@ from keras_syncbn._compat import Batches, Model, Nest, tf_internals
 from keras_syncbn._fit import compiled_calls, frozen_layers, results, whole_metrics
 from keras_syncbn._fit.upkeep import Upkeep, our_layers, updaters_of
 from keras_syncbn._sizes import Size
-from keras_syncbn._statistics import delivery
+from keras_syncbn._statistics import waiting
 from keras_syncbn._turns.turns import checked_results, keep_apart
 
 # This names the model's method that is run: `train_step`, `test_step` or `predict_step`.
@@ -145,16 +145,10 @@ def run_step(model: Model, kind: Kind, own_step: Callable[[Nest], Nest], data: N
         step.size = outer.size or Size(data, _has_memory(model))
     if kind == "train":
         step.updaters = [*outer.updaters, *updaters_of(model)]
-        # A later eager step may well apply nothing, as when it accumulates by hand.
-        is_first = vars(model).pop("_syncbn_is_unchecked", False)
-        step.trained = {} if is_first or not tf.executing_eagerly() else None
 
-    with _step.running(step):
-        returned = checked_results(own_step(data))
-
-    if kind == "train" and step.trained:
-        delivery.warn_of_undelivered(step.trained)
-    return returned
+    # At the end, the layers that no optimizer has taken move their statistics themselves.
+    with _step.running(step), waiting.until_end():
+        return checked_results(own_step(data))
 
 
 def _has_memory(model: Model) -> bool:

@@ -118,7 +118,6 @@ def wrap_compiled(model: Model) -> None:
         layer._wraps_model = True
     frozen_layers.keep(model)
     _compat.models.forget_traces(model)
-    vars(model)["_syncbn_is_unchecked"] = True
     compiled_calls.forget_warning(model)
 
 

@@ -85,12 +85,13 @@ class Scaling(NamedTuple):
     ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         """Returns the scale, the slope and the intercept of `passes.input_gradient`."""
         weight = self.weight
-        if memory is not None:
+        if memory is not None and units.reads_memory is not False:
             remembered = sources.read_memory(memory, self.center)
-            weight = tf.math.reciprocal_no_nan(self.values + remembered.gradient_count)
-            pooled = GradientSums(
-                *map(tf.add, pooled, remembered.gradient_sums(self.values, units))
-            )
+            joint_weight = tf.math.reciprocal_no_nan(self.values + remembered.gradient_count)
+            joint = map(tf.add, pooled, remembered.gradient_sums(self.values, units))
+            # Without the memory, this is the exact derivative of what the call has computed.
+            weight = tf.where(units.reads_memory, joint_weight, weight)
+            pooled = GradientSums(*(tf.where(units.reads_memory, *s) for s in zip(joint, pooled)))
         slope = -weight * self.inverse_std * pooled.sum_dy_xhat
         return self.scale(gamma), slope, -weight * pooled.sum_dy - slope * self.residual
 

@@ -17,10 +17,11 @@ class AsPayload(NamedTuple):
     """Reports the stacked rows of the pseudo-gradients."""
 
     moving_mean: tf.Tensor
+    with_remainders: bool
     of_all: bool
 
     def __call__(self, moments: Moments) -> tf.Tensor:
-        return payload.encode(moments, self.moving_mean)
+        return payload.encode(moments, self.moving_mean, self.with_remainders)
 
 
 class AsStatistics(NamedTuple):

@@ -5,14 +5,13 @@ from typing import NamedTuple, Protocol
 
 import tensorflow as tf
 
-from keras_syncbn import _compat
+from keras_syncbn import _collectives, _compat
 from keras_syncbn._compat import Variable, tf_internals
 from keras_syncbn._kernels import reports
 from keras_syncbn._layer.gradients import with_gradient
-from keras_syncbn._statistics import delivery, ownership, payload
+from keras_syncbn._statistics import ownership, payload, waiting
 from keras_syncbn._statistics.moments import Moments
 from keras_syncbn._statistics.ownership import Owner
-from keras_syncbn._statistics.payload import GradientSums
 from keras_syncbn._statistics.rules import Settings, as_momenta, rule_of
 
 
@@ -28,53 +27,50 @@ class Destination(Protocol):
 
 def usual(layer: Owner) -> Destination:
     # Whoever loads a SavedModel gets plain variables, which no optimizer could tell from weights.
-    exported = tf_internals.in_saved_model()
-    return ToVariables(layer) if layer.updates == "call" or exported else ToOptimizer(layer)
+    if layer.updates == "call" or tf_internals.in_saved_model() or not waiting.can_wait():
+        return ToVariables(layer)
+    return ToOptimizer(layer, read(layer.moving_mean))
 
 
 class ToOptimizer(NamedTuple):
-    """Gives the moments to the tape, as the gradients of the layer's statistics."""
+    """Gives the moments to the tape, as the gradients of the layer's statistics.
+
+    The call also waits for the optimizer, and moves the statistics itself if none comes.
+    """
 
     layer: Owner
+    moving_mean: tf.Tensor
 
     def report(self, pooled: bool) -> reports.Report:
         # A memory needs all replicas' moments, and the optimizer must not communicate for it.
-        return reports.AsPayload(read(self.layer.moving_mean), of_all=self.layer.accumulated)
+        return reports.AsPayload(
+            self.moving_mean, self.layer.trainable_statistics, of_all=self.layer.accumulated
+        )
 
     def take(self, reported: tf.Tensor, pooled: bool, inputs: tf.Tensor) -> list[tf.Tensor]:
         """The gradient sits on the input, as a gradient penalty never meets the output."""
-        layer = self.layer
-        layer.delivery.note_training_call(layer)
-        ownership.mark_parameters(layer)
+        layer, graph = self.layer, tf.compat.v1.get_default_graph()
         statistics = [_compat.layers.value_of(getattr(layer, n)) for n in ownership.names_of(layer)]
-        mean, _, *others, _ = statistics
-        no_sums = lambda: tf.zeros((len(GradientSums._fields), *mean.shape), mean.dtype)  # noqa: E731
+        is_inner = len(list(_compat.graphs.being_traced())) > 1
+        call = waiting.Call(reported, self.moving_mean, is_inner or tf_internals.tape_exists())
 
-        def backward(upstream: tf.Tensor, *added: tf.Tensor | None) -> list[tf.Tensor]:
-            self._note_backward_pass()
-            carried = reported[: payload.CARRIER_ROWS]
-            for sums in added:
-                sums = no_sums() if sums is None else sums
-                carried = tf.concat([carried, sums * payload.GRADIENT_SUMS_UNIT], 0)
-            payload.mark_untouched(carried)
-            remainders = reported[payload.CARRIER_ROWS], reported[payload.CARRIER_ROWS + 1]
-            return [upstream, *remainders, *(tf.zeros(v.shape, v.dtype) for v in others), carried]
+        def backward(upstream: tf.Tensor, sums: tf.Tensor | None = None) -> list[tf.Tensor]:
+            if _compat.layers.stock_optimizer_is_asking(layer):
+                ownership.refuse_stock_optimizer(layer.name)
+            layer.delivery.note_backward_pass()
+            gradients = ownership.pseudo_gradients(layer, reported, sums)
+            if tf.compat.v1.get_default_graph() is graph:
+                call.gradients = gradients
+            return [upstream, *gradients]
 
-        results = [inputs, no_sums()] if layer.accumulated else [inputs]
-        return with_gradient(results, [inputs, *statistics], backward)
-
-    def _note_backward_pass(self) -> None:
-        layer = self.layer
-        if _compat.layers.stock_optimizer_is_asking(layer):
-            ownership.refuse_stock_optimizer(layer.name)
-        layer.delivery.note_backward_pass()
-        sources = _compat.call_stack.gradient_sources() if layer.accumulated else None
-        if sources and layer not in ownership.owners(sources):
-            layer.delivery.saw_other_loss = True
-            # A gradient by the inputs matters only if training goes on, so the optimizer warns.
-            by_weights = any(isinstance(_compat.layers.raw(s), tf.Variable) for s in sources)
-            if by_weights and (receiver := layer.delivery.receiver) and receiver.accumulates:
-                delivery.warn_of_other_loss([layer])
+        results = [inputs, ownership.no_gradient_sums(layer)] if layer.accumulated else [inputs]
+        results = with_gradient(results, [inputs, *statistics], backward)
+        if not _compat.layers.is_stateless():
+            waiting.add(layer, call)
+        elif not layer.trainable_statistics and _collectives.can_communicate():
+            # A stateless call returns the new values of the variables that are not trainable.
+            ToVariables(layer).take(tf.stack(payload.moments_of(reported)), False, inputs)
+        return results
 
 
 class ToVariables(NamedTuple):
@@ -88,7 +84,7 @@ class ToVariables(NamedTuple):
     def take(self, reported: tf.Tensor, pooled: bool, inputs: tf.Tensor) -> list[tf.Tensor]:
         new = reported if pooled else self._update()(Moments.over_replicas(reported))
         for name, value in zip(rule_of(self.layer).names, tf.unstack(new)):
-            getattr(self.layer, name).assign(value)
+            _compat.assign_quietly(getattr(self.layer, name), value)
         return [inputs]
 
     def _update(self) -> reports.AsStatistics:

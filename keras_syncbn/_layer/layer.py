@@ -13,7 +13,7 @@ from keras_syncbn._kernels import layout
 from keras_syncbn._layer import destinations, weights
 from keras_syncbn._layer.options import LayerOptions
 from keras_syncbn._layer.training import TrainingCall
-from keras_syncbn._statistics import ownership
+from keras_syncbn._statistics import ownership, waiting
 from keras_syncbn._statistics.delivery import Delivery
 from keras_syncbn._statistics.moments import work_dtype
 
@@ -22,17 +22,17 @@ from keras_syncbn._statistics.moments import work_dtype
 class BatchNormReplica(_compat.layers.LayerBase, keras.layers.BatchNormalization):
     """Batch normalization whose moving statistics are those of the whole batch.
 
-    By default the layer never assigns its statistics. It hands its moments to the optimizer as
-    their gradients, so it must be trained by one from `wrap_optimizer`. That optimizer pools, by
-    count, the unmasked values of all the training-mode calls whose gradients reach it in one
-    update, on all replicas and in all micro-batches. With N of them per channel, and their mean
-    and biased variance, it sets:
+    The layer hands its moments to the optimizer as the gradients of its statistics, so it must be
+    trained by one from `wrap_optimizer`. That optimizer pools, by count, the unmasked values of all
+    the training-mode calls whose gradients reach it in one update, on all replicas and in all
+    micro-batches. With N of them per channel, and their mean and biased variance, it sets:
 
         moving_mean     = momentum * moving_mean     + (1 - momentum) * mean
         moving_variance = momentum * moving_variance + (1 - momentum) * variance * N / (N - 1)
 
     If N is 0, or a moment is not finite, the statistics stay as they were. With `renorm=True`,
-    Keras's formulas for renormalization take the same pooled moments.
+    Keras's formulas for renormalization take the same pooled moments. If no optimizer takes the
+    layer's gradients, as for a teacher, each training-mode call moves the statistics in this way.
 
     It takes the arguments of `keras.layers.BatchNormalization`, and:
 
@@ -53,6 +53,9 @@ class BatchNormReplica(_compat.layers.LayerBase, keras.layers.BatchNormalization
         momentum_warmup: If the statistics still have their initial values when an optimizer first
             updates them, the update after t finished ones uses min(momentum, t / (t + 9)), so that
             they do not lag early in a run. Trained or loaded ones move at the plain momentum.
+        trainable_statistics: With False, the moving statistics are not trainable, as in Keras, and
+            the carrier alone takes their pseudo-gradient. So a loop that clips or decays all
+            trainable variables leaves them alone.
 
     Example:
         >>> from keras_syncbn import wrap_optimizer
@@ -100,6 +103,7 @@ class BatchNormReplica(_compat.layers.LayerBase, keras.layers.BatchNormalization
         accumulated: bool = False,
         fuse: bool = False,
         momentum_warmup: bool = False,
+        trainable_statistics: bool = True,
         **kwargs: Any,
     ) -> None:
         options = LayerOptions(
@@ -114,6 +118,7 @@ class BatchNormReplica(_compat.layers.LayerBase, keras.layers.BatchNormalization
             accumulated=accumulated,
             fuse=fuse,
             momentum_warmup=momentum_warmup,
+            trainable_statistics=trainable_statistics,
             renorm=renorm,
             renorm_clipping=renorm_clipping,
             renorm_momentum=renorm_momentum,
@@ -174,10 +179,9 @@ class BatchNormReplica(_compat.layers.LayerBase, keras.layers.BatchNormalization
         # The input spec lets an unknown channel size through once the layer is built.
         inputs.set_shape(self._channel_shape(inputs, axis, None))
         training = _compat.layers.in_training(self, training)
-        if mask is not None:
+        if mask is not None and (tf.is_tensor(training) or training):
             mask = tf.convert_to_tensor(mask)
-            if tf.is_tensor(training) or training:
-                layout.check_not_keras_mask(mask, carried, inputs, axis)
+            layout.check_not_keras_mask(mask, carried, inputs, axis)
             layout.check_mask(mask, inputs, axis)
         if tf.is_tensor(training):
             outputs = tf.cond(
@@ -207,7 +211,7 @@ class BatchNormReplica(_compat.layers.LayerBase, keras.layers.BatchNormalization
 
     def _infer(self, inputs: tf.Tensor, axis: int) -> tf.Tensor:
         """Uses plain ops, like the stock layer, so that exporters and converters can fold them."""
-        self.delivery.last_call_trained = False
+        waiting.finish_before_reading(self)
         dtype = work_dtype(inputs.dtype)
 
         def read(weight: Variable | None) -> tf.Tensor | None:
@@ -248,7 +252,7 @@ class BatchNormReplica(_compat.layers.LayerBase, keras.layers.BatchNormalization
                 "one that was saved."
             )
         for index, weight in enumerate(expected):
-            weight.assign(np.asarray(store[str(index)]))
+            _compat.assign_quietly(weight, np.asarray(store[str(index)]))
         # A memory that came with the file's optimizer fits these weights, and no other does.
         if self.held_memory and not _compat.optimizers.was_just_loaded(self.held_memory.variable):
             self.held_memory.clear()

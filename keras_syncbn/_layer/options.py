@@ -30,6 +30,7 @@ class LayerOptions:
     accumulated: bool = False
     fuse: bool = False
     momentum_warmup: bool = False
+    trainable_statistics: bool = True
     renorm: bool = False
     renorm_clipping: Mapping[str, float] | None = None
     renorm_momentum: float = 0.99
@@ -49,6 +50,9 @@ class LayerOptions:
         self.accumulated = _arguments.flag("accumulated", self.accumulated)
         self.fuse = _arguments.flag("fuse", self.fuse)
         self.momentum_warmup = _arguments.flag("momentum_warmup", self.momentum_warmup)
+        self.trainable_statistics = _arguments.flag(
+            "trainable_statistics", self.trainable_statistics
+        )
         self.renorm = _arguments.flag("renorm", self.renorm)
         if self.renorm:
             self.renorm_momentum = _arguments.number("renorm_momentum", self.renorm_momentum, 1)

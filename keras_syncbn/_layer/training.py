@@ -1,8 +1,6 @@
 """A training-mode call: it normalizes, and passes its moments on to the moving statistics."""
 
-import contextlib
 import contextvars
-import functools
 from typing import Any
 
 import tensorflow as tf
@@ -12,10 +10,9 @@ from keras_syncbn._compat import Layer, tf_internals
 from keras_syncbn._kernels import dispatch, kernels, sources
 from keras_syncbn._kernels.coefficients import Renorm
 from keras_syncbn._kernels.layout import Layout
-from keras_syncbn._layer import fusion, gradients
+from keras_syncbn._layer import backward_memory, fusion, gradients
 from keras_syncbn._layer.destinations import Destination, read
 from keras_syncbn._layer.options import LayerOptions
-from keras_syncbn._statistics.memory import GradientUnits
 from keras_syncbn._statistics.moments import Moments
 from keras_syncbn._statistics.ownership import Owner
 
@@ -114,7 +111,7 @@ class TrainingCall:
         return Renorm(*state, **(self.options.renorm_clipping or {}))
 
     def _backward_pass(self, by: kernels.Normalizer, kept: kernels.Kept) -> gradients.BackwardPass:
-        units = functools.partial(_gradient_units, self.layer, tf_internals.enclosing_function())
+        units = backward_memory.units_for_call(self.layer)
         return gradients.BackwardPass(self.run, kept, by.group.size if by.group else 1, units)
 
     def _with_gradient(
@@ -133,15 +130,3 @@ class TrainingCall:
             return found + [None if sums is None else tf.cast(sums, t.dtype) for t in takes_sums]
 
         return gradients.with_gradient(y, inputs + takes_sums, backward)
-
-
-def _gradient_units(layer: Owner, forward_graph: tf.Graph) -> GradientUnits:
-    # The gradient of an inner `tf.function` is kept for later steps, so it must infer the units.
-    in_step = tf_internals.enclosing_function() is forward_graph
-    optimizer = layer.delivery.receiver if layer.accumulated and in_step else None
-    if optimizer is None:
-        return GradientUnits()
-    # The gradient of a branch or a loop cannot read a variable that its forward pass did not.
-    in_branch = tf.compat.v1.get_default_graph() is not forward_graph
-    with forward_graph.as_default() if in_branch else contextlib.nullcontext():
-        return optimizer.gradient_units()

@@ -10,6 +10,7 @@ from keras_syncbn import _compat
 from keras_syncbn._compat import Initializer, Layer, Variable
 from keras_syncbn._statistics import ownership, payload
 from keras_syncbn._statistics.moments import work_dtype
+from keras_syncbn._statistics.own_moves import OwnMoves
 from keras_syncbn._statistics.rules import rule_of
 
 
@@ -21,7 +22,13 @@ def add_statistics(layer: Layer, channels: int) -> None:
 
     def add(name: str, shape: tuple[int, ...], initializer: Initializer) -> None:
         _compat.layers.add_statistic(
-            layer, name, shape, initializer, dtype, refuse if by_optimizer else None
+            layer,
+            name,
+            shape,
+            initializer,
+            dtype,
+            refuse if by_optimizer else None,
+            takes_gradient=name in ownership.names_of(layer),
         )
 
     def stddev(shape: tuple[int, ...], dtype: str | None = None) -> tf.Tensor:
@@ -41,8 +48,9 @@ def add_statistics(layer: Layer, channels: int) -> None:
         ownership.HeldMemory(channels, dtype) if layer.accumulated else None
     )
     if layer.held_memory:
-        # Only what sets all the weights assigns the carrier, and then the memory is stale.
-        _compat.before_assign(layer.carrier, layer.held_memory.clear)
+        # Whoever sets the statistics sets other weights too, which the memory does not fit.
+        _compat.before_assign(layer.moving_variance, layer.held_memory.clear)
+    vars(layer)["own_moves"] = OwnMoves(layer) if by_optimizer else None
 
 
 def remove_statistics(layer: Layer) -> dict[str, Variable]:
@@ -52,7 +60,8 @@ def remove_statistics(layer: Layer) -> dict[str, Variable]:
         _compat.layers.detach(layer, name)
     if "carrier" in vars(layer):
         _compat.layers.detach(layer, "carrier")
-    vars(layer).pop("held_memory", None)
+    for name in ("held_memory", "own_moves"):
+        vars(layer).pop(name, None)
     return values
 
 

@@ -21,7 +21,7 @@ class Probe:
     """
 
     def __init__(self, layer: Layer, pools: bool) -> None:
-        self.layer, self._is_ours = layer, isinstance(layer, BatchNormReplica)
+        self.layer = layer
         self._pools = pools and any(
             getattr(layer, name, False) for name in ("accumulated", "renorm")
         )
@@ -42,8 +42,6 @@ class Probe:
             vars(self.layer)["_syncbn_probe"] = self
             stack.callback(vars(self.layer).pop, "_syncbn_probe")
             stack.enter_context(_subclassing.extended([self.layer], _Probed))
-            if self._is_ours:
-                stack.enter_context(self.layer.delivery.paused())
             yield
 
     def call(
@@ -59,8 +57,9 @@ class Probe:
         if not (trains and self._pools):
             return call(inputs, *args, **kwargs)
         so_far = Moments.over_replicas(self._moments[trains].read_value())
-        layer.moving_mean.assign(tf.cast(so_far.mean, layer.moving_mean.dtype))
-        layer.moving_variance.assign(tf.cast(so_far.variance(), layer.moving_variance.dtype))
+        moving = layer.moving_mean, layer.moving_variance
+        for variable, value in zip(moving, (so_far.mean, so_far.variance())):
+            _compat.assign_quietly(variable, tf.cast(value, variable.dtype))
         return call(inputs, **{**given, "training": False})
 
     def take_reported(self, moments: Moments) -> None:
@@ -135,7 +134,6 @@ def snapshot(variables: list[Variable]) -> Callable[[], None]:
 
     def restore() -> None:
         for copy, value in zip(copies, values):
-            # This goes past a statistic's own `assign`, which would clear the layer's memory.
-            type(copy).assign(copy, value)
+            _compat.assign_quietly(copy, value)
 
     return restore

@@ -70,7 +70,7 @@ def set_statistics(model: keras.Model, measurements: list[Measurement]) -> None:
     try:
         for variable, value in updates:
             for copy in _compat.components(_compat.layers.raw(variable)):
-                copy.assign(tf.cast(value.reshape(copy.shape), copy.dtype))
+                _compat.assign_quietly(copy, tf.cast(value.reshape(copy.shape), copy.dtype))
     except BaseException:
         restore()
         raise

@@ -1,59 +1,90 @@
-"""Picks the pseudo-gradients out of what an optimizer is given, and reports what is amiss."""
-
-from typing import NamedTuple
+"""Picks the pseudo-gradients out of what an optimizer is given, and claims the calls behind them."""
 
 import tensorflow as tf
 
-from keras_syncbn import _compat
-from keras_syncbn._statistics import ownership
-from keras_syncbn._statistics.delivery import Receiver, warn_of_stale
+from keras_syncbn import _compat, _step
+from keras_syncbn._compat import Pairs
+from keras_syncbn._statistics import own_moves, ownership, waiting
+from keras_syncbn._statistics.delivery import Receiver
+from keras_syncbn._statistics.joined_layers import Received
 from keras_syncbn._statistics.ownership import Owner
+from keras_syncbn._statistics.payload import is_untouched
 
 
-class Received(NamedTuple):
-    """One layer's pseudo-gradients, and the number of backward passes that led up to them."""
+def claim(pairs: Pairs) -> Pairs:
+    """Keeps the calls whose pseudo-gradients are among these pairs from moving their own layers.
 
-    moving_mean: tf.Tensor
-    moving_variance: tf.Tensor
-    carrier: tf.Tensor
-    passes: int
+    Returns the pairs, with any pseudo-gradients restored that have been turned into zeros.
+    """
+    places, pairs = _places(pairs), list(pairs)
+    calls = waiting.take(places)
+    own_moves.take_back(
+        {
+            layer: tf.convert_to_tensor(pairs[own[-1]][0])
+            for layer, own in places.items()
+            if _may_have_moved(layer, has_waited=layer in calls)
+        }
+    )
+    for layer, own_calls in calls.items():
+        given, variables = zip(*(pairs[place] for place in places[layer]))
+        if not is_untouched(given[-1]):
+            restored = _unless_zeroed(list(given), _as_sent(layer, own_calls))
+            for place, pair in zip(places[layer], zip(restored, variables)):
+                pairs[place] = pair
+    # An optimizer that is not built yet has not said which layers it will come for.
+    if all(updater.variables for updater in _step.current().updaters):
+        waiting.finish_without_optimizer()
+    return pairs
 
 
-def collect(pairs: _compat.Pairs, optimizer: Receiver) -> dict[Owner, Received]:
+def _may_have_moved(layer: Owner, has_waited: bool) -> bool:
+    """In most steps every call has waited, and no op is needed to take a move back."""
+    moves = layer.own_moves
+    if not tf.executing_eagerly():
+        return moves.is_traced or not has_waited
+    has_moved, moves.has_moved_eagerly = moves.has_moved_eagerly, False
+    return has_moved or moves.is_traced or tf.distribute.has_strategy()
+
+
+def _as_sent(layer: Owner, calls: list[waiting.Call]) -> list[tf.Tensor]:
+    """Returns the pseudo-gradients of these calls as they have left the layer."""
+    each = [call.gradients for call in calls if call.gradients]
+    each = each or [ownership.pseudo_gradients(layer, call.payload, None) for call in calls]
+    return list(map(tf.add_n, zip(*each)))
+
+
+def _unless_zeroed(given: list[tf.Tensor], sent: list[tf.Tensor]) -> list[tf.Tensor]:
+    """A cast to float16 or a threshold leaves nothing of a pseudo-gradient, not even its marker."""
+    given = [tf.cast(tf.convert_to_tensor(g), s.dtype) for g, s in zip(given, sent)]
+    is_zeroed = tf.reduce_all(tf.equal(given[-1], 0))
+    return [tf.where(is_zeroed, *pair) for pair in zip(sent, given)]
+
+
+def collect(pairs: Pairs, optimizer: Receiver) -> dict[Owner, Received]:
     """Returns the pseudo-gradients among these pairs, by layer."""
-    given = {id(_compat.layers.raw(variable)): gradient for gradient, variable in pairs}
-    received, without_gradient = {}, []
-    for layer in ownership.owners(variable for _, variable in pairs):
-        found = [
-            [given[id(part)] for part in _compat.with_components(v) if id(part) in given][:1]
-            for v in ownership.statistics_of(layer)
-        ]
-        gradients = [gradient for match in found for gradient in match if gradient is not None]
-        if not all(found) or (found[-1][0] is not None and len(gradients) < len(found)):
-            raise ValueError(
-                f"The optimizer received only some of the statistics of layer '{layer.name}'. "
-                "Pass `moving_mean`, `moving_variance`, `carrier` and any others together, with "
-                "their gradients, or none of them: `is_statistic` tells which they are."
-            )
-        if found[-1][0] is not None:
-            mean, variance, *_, carrier = map(tf.convert_to_tensor, gradients)
-            received[layer] = Received(mean, variance, carrier, layer.delivery.deliver(optimizer))
-        elif layer.delivery.last_call_trained:
-            without_gradient.append(layer)
-    warn_of_stale(without_gradient, "no gradient flows through them")
+    received = {}
+    for layer, places in _places(pairs).items():
+        *others, carrier = (tf.convert_to_tensor(pairs[place][0]) for place in places)
+        received[layer] = Received(carrier, layer.delivery.deliver(optimizer), tuple(others[:2]))
     return received
 
 
-def warn_of_parameters_alone(pairs: _compat.Pairs) -> None:
-    """Warns of the layers whose gamma or beta is trained here, and whose statistics are not."""
-    offered = ownership.owners(variable for _, variable in pairs)
-    trained = dict.fromkeys(ownership.layer_of_parameter(v) for g, v in pairs if g is not None)
-    warn_of_stale(
-        (
-            layer
-            for layer in trained
-            if layer and hasattr(layer, "carrier") and layer not in offered
-            if layer.delivery.last_call_trained and layer.delivery.undelivered
-        ),
-        "the optimizer received their `gamma` or `beta` without their statistics",
-    )
+def _places(pairs: Pairs) -> dict[Owner, list[int]]:
+    """Returns where each layer's pseudo-gradients are among the pairs, the carrier's last."""
+    given = {id(_compat.layers.raw(variable)): place for place, (_, variable) in enumerate(pairs)}
+    places = {}
+    for layer in ownership.owners(variable for _, variable in pairs):
+        found = [
+            next((given[id(part)] for part in _compat.with_components(v) if id(part) in given), -1)
+            for v in ownership.statistics_of(layer)
+        ]
+        has_gradient = [pairs[place][0] is not None for place in found]
+        if -1 in found or (has_gradient[-1] and not all(has_gradient)):
+            raise ValueError(
+                f"The optimizer received only some of the statistics of layer '{layer.name}'. "
+                f"Pass {list(ownership.names_of(layer))} together, with their gradients, or none "
+                "of them: `is_statistic` tells which they are."
+            )
+        if has_gradient[-1]:
+            places[layer] = found
+    return places

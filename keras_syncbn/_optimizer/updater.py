@@ -14,7 +14,7 @@ from keras_syncbn._compat import Aggregation, BaseStep, Model, Optimizer, Pairs,
 from keras_syncbn._optimizer import base_step, handover, loss_scaling, memories, pseudo_gradients
 from keras_syncbn._optimizer.alarm import Alarm
 from keras_syncbn._optimizer.finishing import Finish
-from keras_syncbn._optimizer.joined_layers import Arrival, JoinedLayers
+from keras_syncbn._statistics.joined_layers import Arrival, JoinedLayers
 from keras_syncbn._optimizer.notes import Notes
 from keras_syncbn._optimizer.options import OptimizerOptions
 from keras_syncbn._optimizer.saved_state import SavedState
@@ -22,7 +22,7 @@ from keras_syncbn._optimizer.sums import MicroBatch, Sums
 from keras_syncbn._optimizer.warm_up import WarmUp
 from keras_syncbn._replicas import ReplicaLocal
 from keras_syncbn._sizes import Weight
-from keras_syncbn._statistics import delivery, ownership
+from keras_syncbn._statistics import ownership
 from keras_syncbn._statistics.memory import GradientUnits
 from keras_syncbn._statistics.payload import is_untouched
 
@@ -128,7 +128,7 @@ class Updater:
         ours = list(filter(is_ours, model.trainable_weights))
         if known - set(map(id, ours)):
             # Some have been frozen since, as a discriminator is inside its GAN.
-            ours = list(filter(is_ours, model.weights))
+            ours = list(filter(is_ours, filter(_compat.may_be_trainable, model.weights)))
         if list(map(id, ours)) == list(map(id, self.variables)):
             return
         held, self.variables = self._sums, ours
@@ -204,11 +204,12 @@ class Updater:
         """Takes one micro-batch. `earlier` says what Keras 2 has done to its gradients."""
         self._check(pairs)
         self._note_trace()
+        pairs = self.loss_scaling.claim_unless_done(pairs)
         self._base_step, earlier = step, earlier or Aggregation()
         if base_step.active():
             earlier = earlier._replace(summed=True)
         weights = [(g, v) for g, v in pairs if not ownership.is_statistic(v)]
-        arrival, checks = self._receive(pairs, weights)
+        arrival, checks = self._receive(pairs)
         batch = MicroBatch(weights, arrival.sums, self._weight())
         # The sum does not wait for the checks, which on a GPU need a copy to the host.
         if self._sums_each_micro_batch():
@@ -223,10 +224,10 @@ class Updater:
     def _sums_each_micro_batch(self) -> bool:
         return not self._sums or not self.options.sync_after_accumulate
 
-    def _receive(self, pairs: Pairs, weights: Pairs) -> tuple[Arrival, list[tf.Operation]]:
+    def _receive(self, pairs: Pairs) -> tuple[Arrival, list[tf.Operation]]:
         """Reads the pseudo-gradients. Also returns the checks that must precede any update."""
         received, held = pseudo_gradients.collect(pairs, self), self._sums
-        self._warn(pairs, list(received))
+        self._warn(list(received))
         self.warm_up.include(list(received))
         if held:
             arrival = held.layers.read(received, held.origin)
@@ -236,9 +237,7 @@ class Updater:
         untouched = all(is_untouched(each.carrier) for each in received.values())
         if untouched or arrival.decoded is None or self.alarm is None:
             return arrival, []
-        checks = self.alarm.check_intact(arrival.decoded)
-        self.alarm.check_not_zeroed(arrival.decoded, received, weights)
-        return arrival, checks
+        return arrival, self.alarm.check_intact(arrival.decoded)
 
     def _accumulate(
         self, held: Sums, batch: MicroBatch, arrival: Arrival, earlier: Aggregation
@@ -288,15 +287,10 @@ class Updater:
         else:
             traced_with[self] = self.version
 
-    def _warn(self, pairs: Pairs, received: list[ownership.Owner]) -> None:
+    def _warn(self, received: list[ownership.Owner]) -> None:
         step = _step.current()
-        self.loss_scaling.warn_of_unwrapped_scaler()
-        if not base_step.active():
-            pseudo_gradients.warn_of_parameters_alone(pairs)
-        if self.accumulates:
-            delivery.warn_of_other_loss(o for o in received if o.delivery.saw_other_loss)
-            if step.warn_if_accumulated:
-                step.warn_if_accumulated()
+        if self.accumulates and step.warn_if_accumulated:
+            step.warn_if_accumulated()
         step.warn_if_accumulated = None
         remembering = [layer.name for layer in received if layer.accumulated]
         if remembering and not self.accumulates and not self._warned_of_memory:

@@ -228,4 +228,18 @@ def _share_with_inner(optimizer: Optimizer) -> None:
     """A loss scaler only unscales or drops gradients, so its inner optimizer does the updating."""
     if isinstance(optimizer, _compat.optimizers.LossScaler):
         vars(optimizer)["_syncbn"] = _wrap_instance(optimizer.inner_optimizer)._syncbn
-        optimizer._syncbn.loss_scaling.meet_scaler(optimizer, wrapped=True)
+        optimizer._syncbn.loss_scaling.meet_scaler(optimizer)
+
+
+def _wrap_scaler(scaler: Optimizer) -> bool:
+    """Wraps a stock loss scaler that holds a wrapped optimizer. Returns whether it has done so.
+
+    The stock one would look for an overflow on the first replica only, and would drop `weight`.
+    """
+    holds_ours = isinstance(scaler.inner_optimizer, _OptimizerMixin)
+    if is_due := holds_ours and not isinstance(scaler, _OptimizerMixin):
+        _wrap_instance(scaler)
+    return is_due
+
+
+_compat.optimizers.meet_each_scaler(_wrap_scaler)

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from keras_syncbn import _compat
+
 
 @dataclasses.dataclass(frozen=True)
 class Channels:
@@ -32,7 +34,7 @@ class Channels:
         """Gives each layer's variable its part of `joined`, on the calling replica."""
         parts = tf.split(tf.cast(joined, _widest(variables)), list(self.sizes), -1)
         for variable, part in zip(variables, parts):
-            variable.assign(tf.cast(part, variable.dtype), read_value=False)
+            _compat.assign_quietly(variable, tf.cast(part, variable.dtype), read_value=False)
 
     def all_in_layer(self, holds: tf.Tensor) -> tf.Tensor:
         """Tells each channel whether the condition holds in all channels of its layer."""

@@ -78,6 +78,8 @@ class GradientUnits(NamedTuple):
 
     loss_scale: tf.Tensor | None = None
     weight: tf.Tensor | None = None
+    # This is false for the gradient of any loss but the one that trains the layer.
+    reads_memory: bool | tf.Tensor = True
 
 
 def update(

@@ -1,13 +1,14 @@
 """Which variables are a layer's statistics, and what the optimizer knows of that layer."""
 
 from collections.abc import Callable, Iterable
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import tensorflow as tf
 
 from keras_syncbn import _compat
 from keras_syncbn._compat import Variable
+from keras_syncbn._statistics import payload
 from keras_syncbn._statistics.delivery import Delivery
 from keras_syncbn._statistics.memory import Memory
 from keras_syncbn._statistics.rules import rule_of
@@ -24,6 +25,9 @@ class HeldMemory:
         # An `.h5` file needs a name of its own for each of an optimizer's variables.
         name = f"accumulation_memory_{_compat.keras.backend.get_uid('accumulation_memory')}"
         self.variable = _compat.layers.loose_variable(name, shape, dtype)
+        # This is 1 while a tape takes the gradient that trains the layer. It serves the traced
+        # functions that call the layer, whose backward pass is shared by all losses.
+        self.is_wanted = _compat.layers.loose_variable("memory_is_wanted", (), "float32")
 
     def clear(self) -> None:
         raw = _compat.layers.raw(self.variable)
@@ -36,6 +40,7 @@ class Owner(Protocol):
     name: str
     accumulated: bool
     momentum_warmup: bool
+    trainable_statistics: bool
     updates: str
     gamma: Variable | None
     beta: Variable | None
@@ -44,6 +49,7 @@ class Owner(Protocol):
     moving_variance_initializer: Callable[..., tf.Tensor]
     carrier: Variable
     held_memory: HeldMemory | None
+    own_moves: Any  # an `OwnMoves`
 
     @property
     def delivery(self) -> Delivery: ...
@@ -52,9 +58,9 @@ class Owner(Protocol):
 def is_statistic(variable: object) -> bool:
     """Whether a variable is a statistic that a `BatchNormReplica` hands to the optimizer.
 
-    Such variables are trainable, but their gradients carry moments. Norms, clipping, scaling and
-    penalties do them no harm. Leave them out of any other change to gradients, such as noise, and
-    out of code that overwrites all trainable variables.
+    Their gradients carry moments. Norms, clipping, scaling and penalties do them no harm. Leave
+    them out of any other change to gradients, such as noise. With `trainable_statistics=True`,
+    also leave them out of code that overwrites all trainable variables.
 
     Example:
         >>> from keras_syncbn import BatchNormReplica
@@ -67,8 +73,27 @@ def is_statistic(variable: object) -> bool:
 
 
 def names_of(layer: Owner) -> tuple[str, ...]:
-    """Names the variables of the layer's rule, and then its carrier."""
-    return (*rule_of(layer).names, "carrier")
+    """Names the variables that take the layer's pseudo-gradients. The carrier is the last."""
+    return (*(rule_of(layer).names if layer.trainable_statistics else ()), "carrier")
+
+
+def pseudo_gradients(layer: Owner, rows: tf.Tensor, sums: tf.Tensor | None) -> list[tf.Tensor]:
+    """Deals one call's payload out to those variables. `sums` are for a layer with a memory."""
+    carried = rows[: payload.CARRIER_ROWS]
+    if layer.accumulated:
+        sums = no_gradient_sums(layer) if sums is None else sums
+        carried = tf.concat([carried, sums * payload.GRADIENT_SUMS_UNIT], 0)
+    payload.mark_untouched(carried)
+    if not layer.trainable_statistics:
+        return [carried]
+    remainders = rows[payload.CARRIER_ROWS], rows[payload.CARRIER_ROWS + 1]
+    others = (tf.zeros(rows.shape[1:], rows.dtype) for _ in rule_of(layer).names[2:])
+    return [*remainders, *others, carried]
+
+
+def no_gradient_sums(layer: Owner) -> tf.Tensor:
+    shape = len(payload.GradientSums._fields), *layer.moving_mean.shape
+    return tf.zeros(shape, layer.moving_mean.dtype)
 
 
 def statistics_of(layer: Owner) -> list[tf.Variable]:
@@ -78,19 +103,6 @@ def statistics_of(layer: Owner) -> list[tf.Variable]:
 def owners(variables: Iterable[Variable]) -> list[Owner]:
     """Returns the layers that these variables are statistics of, in order."""
     return list(dict.fromkeys(filter(None, map(_compat.owner_of, variables))))
-
-
-def mark_parameters(layer: Owner) -> None:
-    """Ties gamma and beta to their layer, whichever copy of them an optimizer is given."""
-    for variable in (layer.gamma, layer.beta):
-        for part in (
-            () if variable is None else _compat.with_components(_compat.layers.raw(variable))
-        ):
-            part.syncbn_parameter_of = layer
-
-
-def layer_of_parameter(variable: Variable) -> Owner | None:
-    return getattr(_compat.layers.raw(variable), "syncbn_parameter_of", None)
 
 
 def refuse_stock_optimizer(layer_name: str) -> None:

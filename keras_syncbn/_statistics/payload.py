@@ -20,7 +20,8 @@ class Payload(NamedTuple):
 
     The first six are the gradient of the carrier, and say all that is needed. The carrier's value
     is zero, so a penalty on the weights adds nothing to them. The two remainders are the gradients
-    of the moving mean and variance. They only add precision, since a penalty drowns them.
+    of the moving mean and variance. They only add precision, since a penalty drowns them, and
+    statistics that are not trainable do without.
     """
 
     marker: tf.Tensor  # a constant
@@ -67,19 +68,29 @@ _ORIGIN_BITS = 16
 _UNDERFLOW = 4 * float(np.finfo(np.float32).tiny) / _UNIT
 
 
-def encode(moments: Moments, moving_mean: tf.Tensor) -> tf.Tensor:
-    """Returns the stacked payload of one call, in the type of the statistics."""
+def encode(moments: Moments, moving_mean: tf.Tensor, with_remainders: bool) -> tf.Tensor:
+    """Returns the stacked payload of one call, in the type of the statistics.
+
+    Without remainders, the leading parts keep all the bits that the type has.
+    """
     dtype = moving_mean.dtype
     origin = round_to_bits(tf.cast(moving_mean, tf.float64), _ORIGIN_BITS)
     count = _leading(moments.count, dtype)
     offset = moments.mean - origin
     first = count * offset
     second = first * offset
-    leading = _leading(first, dtype), _leading(second, dtype)
+    leading = (_leading(first, dtype), _leading(second, dtype)) if with_remainders else (first, second)
     marker = tf.constant(_MARKER, tf.float64, moving_mean.shape)
     remainders = first - leading[0], second - leading[1]
     rows = Payload(marker, count, origin, *leading, moments.squares, *remainders)
     return tf.cast(tf.stack(rows) * _UNIT, dtype)
+
+
+def moments_of(rows: tf.Tensor) -> Moments:
+    """Reads what `encode` has returned, where nothing has been done to it since."""
+    call = Payload(*tf.unstack(tf.cast(rows, tf.float64) / _UNIT))
+    offset = tf.math.divide_no_nan(call.first + call.first_remainder, call.count)
+    return Moments(call.count, call.origin + offset, call.squares)
 
 
 def _leading(value: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
@@ -96,7 +107,11 @@ def is_untouched(carried: tf.Tensor) -> bool:
 
 
 def decode(
-    rows: tf.Tensor, channels: Channels, passes: Sequence[int], narrow: Sequence[bool]
+    rows: tf.Tensor,
+    channels: Channels,
+    passes: Sequence[int],
+    narrow: Sequence[bool],
+    with_remainders: Sequence[bool],
 ) -> Decoded:
     """Reads the joined payloads of some layers.
 
@@ -105,12 +120,14 @@ def decode(
         channels: The layers' channels.
         passes: For each layer, how many backward passes it has seen. See `_count_calls`.
         narrow: For each layer, whether its payload was float32.
+        with_remainders: For each layer, whether its last two rows were sent.
     """
     # Every row is a sum over the calls, times any factor that the user has applied. Each call has
     # added the same marker, so dividing by that row gives the average call, whatever the factor.
     calls_times_factor = rows[0] * (1 / (_MARKER * _UNIT))
     average = Payload(*tf.unstack(tf.math.divide_no_nan(rows, calls_times_factor * _UNIT)))
     average, has_remainders = _without_drowned_remainders(average)
+    has_remainders &= channels.repeat(with_remainders)
 
     # The number of calls is told from the factor by whether the calls had different means.
     looks_unscaled = _could_count_several_calls(calls_times_factor)

@@ -31,7 +31,7 @@ def keep_apart(*layers: Layer) -> None:
     The given layers, and those inside them, are guarded even if no replica calls them.
     """
     context = tf.distribute.get_replica_context()
-    if context is None or context.num_replicas_in_sync == 1:
+    if context is None or _replicas.is_default(context.strategy):
         return
     if len(context.strategy.extended.worker_devices) == 1:
         return

@@ -119,12 +119,13 @@ def test_a_fused_residual_may_broadcast_one_row(activation, fused):
     assert fused
 
 
-def test_a_keras_mask_along_the_channels_is_refused():
+def test_a_keras_mask_along_the_channels_is_refused_only_in_training():
     model = keras.Sequential([keras.Input((4, 4)), layers.Masking(), ksb.BatchNormReplica(axis=1)])
     (x,) = h.pieces([(5, 4, 4)])
     with pytest.raises(ValueError, match=r"Keras mask.*axis=-1"):
         model(x, training=True)
-    h.assert_close([model(x)], [x / np.sqrt(1.001)])
+    x[0, 0] = 0
+    h.assert_close([model(x), model.predict(x, verbose=0)], [x / np.sqrt(1.001)] * 2)
 
 
 @pytest.mark.parametrize("updates", ["optimizer", "call"])

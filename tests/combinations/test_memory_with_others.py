@@ -6,7 +6,7 @@ import tensorflow as tf
 
 import keras_syncbn as ksb
 from tests.helpers import harness as h
-from tests.helpers import programs
+from tests.helpers import programs, reference
 from tests.helpers.harness import keras
 from tests.helpers.models import Norm, fit, small, values
 
@@ -90,24 +90,43 @@ def test_a_micro_batch_without_weight_adds_no_regularizer():
 
 
 @pytest.mark.parametrize("trace", [tf.function, lambda step: step], ids=["graph", "eager"])
-@pytest.mark.parametrize("other", ["generator", "penalty"])
-def test_a_second_loss_through_the_memory_warns_once(other, trace):
-    critic, generator = ksb.convert(small(name="critic_norm"), accumulated=True), layers.Dense(3)
-    train = h.trainer(0, critic, h.SGD(gradient_accumulation_steps=2), "eager")
-    train([X])
+@pytest.mark.parametrize("shared", [False, True], ids=["plain", "shared function"])
+def test_a_second_loss_neither_reads_nor_writes_the_backward_memory(shared, trace):
+    """Its gradient is the true derivative of what the critic computes from its forward memory."""
+    keras.mixed_precision.set_global_policy("float64")
+    results, x = [], tf.constant(X[:4], tf.float64)
+    for asks in (True, False):
+        critic = h.built_layer((None, 3), accumulated=True)
+        optimizer = h.SGD(0.1, gradient_accumulation_steps=4)
+        optimizer.build(critic.trainable_weights)
 
-    def gradient(x):
-        with tf.GradientTape() as tape:
-            tape.watch(x)
-            loss = critic(generator(x), training=True)
-        return tape.gradient(loss, generator.trainable_weights if other == "generator" else x)
+        def score(x, critic=critic):
+            return tf.reduce_sum(tf.sin(critic(x, training=True)))
 
-    generator(X)
-    with pytest.warns(ksb.SyncBNWarning, match="critic_norm.*`accumulated=False`") as caught:
-        for _ in range(2):
-            trace(gradient)(tf.constant(X))
-            train([X])
-    assert sum(warning.category is ksb.SyncBNWarning for warning in caught) == 1
+        score = tf.function(score) if shared else score
+
+        @trace
+        def train(x, critic=critic, optimizer=optimizer, score=score):
+            with tf.GradientTape() as tape:
+                loss = score(x)
+            weights = critic.trainable_weights
+            optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights))
+
+        @trace
+        def slope(x, score=score):
+            with tf.GradientTape() as tape:
+                tape.watch(x)
+                loss = score(x)
+            return tape.gradient(loss, x)
+
+        for part in np.split(X.astype(float), 8):
+            train(tf.constant(part))
+            found = slope(x) if asks else None
+        results.append([*critic.get_weights()[:2], critic.held_memory.variable.numpy()])
+        if asks:
+            true = reference.slope(lambda v, score=score: float(score(tf.constant(v))), x.numpy())
+            h.assert_close([found], [true], 1e-6)
+    h.assert_close(*results, 1e-12)
 
 
 @pytest.mark.parametrize("before", [False, True])

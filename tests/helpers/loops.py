@@ -133,3 +133,14 @@ def adaptation_at_test_time(new_model, new_optimizer):
         optimizer.apply_gradients(zip(tape.gradient(entropy, adapted), adapted))
 
     return step, [model]
+
+
+def weight_clipping(new_model, new_optimizer):
+    model, optimizer = new_model(), new_optimizer()
+
+    def step(x):
+        apply(optimizer, model, gradients_of(model, lambda: error(model, x)))
+        for variable in model.trainable_variables:
+            variable.assign(tf.clip_by_value(variable, -0.1, 0.1))
+
+    return step, [model]

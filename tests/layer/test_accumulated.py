@@ -164,7 +164,7 @@ def test_second_order_gradients_hold_the_memories_constant():
         with tf.GradientTape() as inner:
             inner.watch(watched)
             y = run.layer(watched, training=True)
-        loss = inner.gradient(y, watched, tf.constant(dy)) ** 2
+        loss = inner.gradient(y, [watched, run.layer.carrier], tf.constant(dy))[0] ** 2
     h.assert_close([outer.gradient(loss, watched)], [reference.slope(penalty, x)], 1e-6)
 
 

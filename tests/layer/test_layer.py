@@ -198,11 +198,12 @@ def test_inference_equals_the_stock_layer(axis):
     h.assert_close([make(x.shape, axis=axis)(x)], [stock(x)], 1e-6)
 
 
-def test_a_forward_pass_changes_nothing():
-    layer = make((None, 3))
-    before = layer.get_weights()
-    layer(h.pieces([(4, 3)])[0], training=True)
-    h.assert_close(layer.get_weights(), before, 0)
+def test_a_forward_pass_changes_only_the_statistics():
+    layer, (x,) = make((None, 3), momentum=0.5), h.pieces([(4, 3)])
+    gamma, beta, *statistics, carrier = layer.get_weights()
+    layer(x, training=True)
+    expected = [gamma, beta, *reference.moving([x], 0.5, *statistics), carrier]
+    h.assert_close(layer.get_weights(), expected)
 
 
 def test_a_tensor_can_choose_the_mode():
@@ -219,7 +220,11 @@ def test_freeze_and_thaw(born_frozen):
     assert isinstance(layer, keras.layers.BatchNormalization)
     for trainable, expected in ((False, (0.0, 1.0)), (True, reference.moving([x], 0.5))):
         layer.trainable = trainable
-        same_as_inference = np.array_equal(layer(x, training=True), layer(x))
+        before, same_as_inference = (
+            layer.get_weights(),
+            np.array_equal(layer(x), layer(x, training=True)),
+        )
+        layer.set_weights(before)
         assert same_as_inference != trainable
         model.compile(h.SGD(), "mse")
         model.fit(x, x[:, :2], verbose=0)

@@ -79,7 +79,9 @@ def test_convert_starts_it_from_the_moving_statistics():
     ksb.convert(model, renorm=True)
     h.assert_close(model.get_weights()[2:7], [*STATE[:2], stddev, STATE[0], stddev])
     # Without clipping, renormalization gives the outputs of inference.
+    before = model.get_weights()
     h.assert_close([model(x, training=True)], [expected])
+    model.set_weights(before)
     h.assert_close([ksb.convert(model, renorm=False)(x)], [expected], 1e-6)
 
 

@@ -1,6 +1,5 @@
-"""Loops that were written for the stock layer give the stock weights, or say what to change."""
+"""Loops that were written for the stock layer give the stock weights and fresh statistics."""
 
-import contextlib
 import functools
 
 import numpy as np
@@ -13,18 +12,17 @@ from tests.helpers import loops, reference
 from tests.helpers.harness import keras
 
 DATA = h.pieces([(8, 3)] * 3)
-STALE = r'norm.*updates="call"'
-# For each loop, with the default `updates`: the inputs of the first model's layer whose gradients
-# reach the optimizer in a step, and after how many steps a warning has come.
+# For each loop: the inputs of the first model's layer in a step, of which each list moves it once.
 LOOPS = {
-    loops.sharpness_aware: (lambda x: [x], None),
-    loops.adaptive_clipping: (lambda x: [x], None),
-    loops.two_views_and_a_teacher: (lambda x: [x, 2 * x], 50),
-    loops.gan: (lambda x: [np.cos(x)], None),
-    loops.gradient_penalty: (lambda x: [x], None),
-    loops.accumulation_by_hand: (lambda x: [x], None),
-    loops.inner_loop_by_hand: (None, 100),
-    loops.adaptation_at_test_time: (None, 1),
+    loops.sharpness_aware: lambda x: [[x]],
+    loops.adaptive_clipping: lambda x: [[x]],
+    loops.two_views_and_a_teacher: lambda x: [[x, 2 * x]],
+    loops.gan: lambda x: [[np.cos(x)], [np.cos(x)]],
+    loops.gradient_penalty: lambda x: [[x]],
+    loops.accumulation_by_hand: lambda x: [[x]],
+    loops.inner_loop_by_hand: lambda x: [[x]],
+    loops.adaptation_at_test_time: lambda x: [[x]],
+    loops.weight_clipping: lambda x: [[x]],
 }
 
 
@@ -32,7 +30,11 @@ def new_model(updates):
     seeded = keras.initializers.GlorotUniform(1)
     norm = keras.layers.BatchNormalization(momentum=0.9, name="norm")
     model = keras.Sequential([keras.Input((3,)), norm, keras.layers.Dense(3, "tanh", True, seeded)])
-    return ksb.convert(model, updates=updates, unbiased=False) if updates else model
+    return (
+        ksb.prepare(model, updates=updates, unbiased=False, momentum_warmup=False)
+        if updates
+        else model
+    )
 
 
 @functools.cache
@@ -56,20 +58,15 @@ def test_with_updates_by_the_call_all_weights_are_the_stock_ones(loop):
 
 @pytest.mark.parametrize("loop", LOOPS)
 def test_with_updates_by_the_optimizer(loop):
-    counted, warned_after = LOOPS[loop]
-    with (
-        pytest.warns(UserWarning, match=STALE) if warned_after else contextlib.nullcontext() as got
-    ):
-        step, models = run(loop, "optimizer")
-        for ours, stock in zip(models, run(loop, None)[1]):
-            h.assert_close(learnt(ours), learnt(stock))
-        expected = (0.0, 1.0)
-        for x in DATA if counted else ():
-            expected = reference.moving(counted(x), 0.9, *expected, unbiased=False)
-        h.assert_close(models[0].layers[0].get_weights()[2:4], expected)
-        for _ in range((warned_after or 0) - len(DATA)):
-            step(tf.constant(DATA[0]))
-    assert not warned_after or sum("updates=" in str(w.message) for w in got) == 1
+    models, stock = run(loop, "optimizer")[1], run(loop, None)[1]
+    for ours, theirs in zip(models, stock):
+        h.assert_close(learnt(ours), learnt(theirs))
+    expected = (0.0, 1.0)
+    for rows in (rows for x in DATA for rows in LOOPS[loop](x)):
+        expected = reference.moving(rows, 0.9, *expected, unbiased=False)
+    h.assert_close(models[0].layers[0].get_weights()[2:4], expected)
+    if loop is loops.two_views_and_a_teacher:
+        h.assert_close(models[1].get_weights()[2:4], stock[1].get_weights()[2:4])
 
 
 @pytest.mark.parametrize("base", ["SGD", "Adam", "AdamW", "Lion"])
@@ -85,19 +82,7 @@ def test_a_stock_optimizer_on_the_watched_variables_is_refused(base):
         h.assert_close(model.get_weights(), before, 0)
 
 
-def test_eager_calls_between_traced_steps_cause_no_warning():
-    model = new_model("optimizer")
-    train, layer = h.trainer(0, model, h.SGD()), model.layers[0]
-    for _ in range(3):
-        train(DATA[:1])
-        for _ in range(45):
-            layer(DATA[0], training=True)
-    with pytest.warns(UserWarning, match=STALE):
-        for _ in range(100):
-            layer(DATA[0], training=True)
-
-
-def test_an_overflow_in_the_first_step_causes_no_warning():
+def test_an_overflow_in_the_first_step_moves_no_statistics():
     model = ksb.wrap_model(new_model("optimizer"))
     scaler = keras.mixed_precision.LossScaleOptimizer(
         keras.optimizers.SGD(), initial_scale=2.0**127
@@ -125,11 +110,11 @@ class Container(keras.Model):
 
 
 @pytest.mark.parametrize("loop", [loops.gan, loops.two_views_and_a_teacher])
-def test_fit_warns_of_a_teacher_at_once_and_never_of_a_gan(loop):
-    model = ksb.wrap_model(ksb.convert(Container(loop), unbiased=False))
+def test_a_loop_as_the_step_of_fit(loop):
+    model = ksb.prepare(Container(loop), unbiased=False, momentum_warmup=False)
     model.compile(keras.optimizers.SGD(0.1), keras.optimizers.SGD(0.1))
-    teaches = loop is not loops.gan
-    with pytest.warns(UserWarning, match=STALE) if teaches else contextlib.nullcontext():
-        model.fit(np.concatenate(DATA), batch_size=8, shuffle=False, verbose=0)
+    model.fit(np.concatenate(DATA), batch_size=8, shuffle=False, verbose=0)
     for ours, stock in zip(model.parts, run(loop, None)[1]):
         h.assert_close(learnt(ours), learnt(stock))
+    if loop is not loops.gan:
+        h.assert_close(model.parts[1].get_weights()[2:4], stock.get_weights()[2:4])

@@ -1,7 +1,5 @@
 """Loss scalers, stock and wrapped."""
 
-import contextlib
-
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -32,9 +30,7 @@ def test_statistics_inside_what_compile_adds(policy, replicas, steps):
         model.compile(h.SGD(gradient_accumulation_steps=steps), "mse", loss_weights=[0.01])
     data = h.pieces([(3, 3)] * 2 * steps, policy.removeprefix("mixed_"))
     x = np.concatenate(data).astype("float32")
-    warns = h.KERAS_3 and replicas and policy == "mixed_float16"
-    with pytest.warns(UserWarning, match="wrap_model") if warns else contextlib.nullcontext():
-        model.fit(x, x[:, :2], batch_size=6, shuffle=False, verbose=0)
+    model.fit(x, x[:, :2], batch_size=6, shuffle=False, verbose=0)
     h.assert_statistics(model.layers[0], reference.moving(data, 0.5))
 
 
@@ -43,12 +39,15 @@ BASES = [keras.optimizers.SGD] + ([] if h.KERAS_3 else [keras.optimizers.legacy.
 
 @pytest.mark.parametrize("base", BASES)
 @pytest.mark.parametrize(("steps", "mode"), [(1, "graph"), (2, "graph"), (2, "eager")])
-def test_an_overflow_on_one_replica_drops_the_micro_batch_on_all(base, steps, mode):
+@pytest.mark.parametrize("wrapped", ["scaler", "optimizer"])
+def test_an_overflow_on_one_replica_drops_the_micro_batch_on_all(wrapped, base, steps, mode):
     with h.scope(2):
         layer = h.built_layer((None, 3), dtype="mixed_float16")
-        optimizer = ksb.wrap_optimizer(Scaler)(
-            base(1.0), initial_scale=64.0, gradient_accumulation_steps=steps
-        )
+        options = {"gradient_accumulation_steps": steps}
+        if wrapped == "scaler":
+            optimizer = ksb.wrap_optimizer(Scaler)(base(1.0), initial_scale=64.0, **options)
+        else:
+            optimizer = Scaler(ksb.wrap_optimizer(base)(1.0, **options), initial_scale=64.0)
 
     def loss(data):
         x, factor = data

@@ -161,31 +161,24 @@ def test_under_xla_the_statistics_stay_and_fit_raises():
     h.assert_statistics(model.layers[0], (0.0, 1.0), 0)
 
 
-def zero_warnings(recwarn, capfd):
-    """The warnings about zeros, whether Python gave them or a graph printed them."""
-    lines = [*(str(each.message) for each in recwarn), *capfd.readouterr().err.splitlines()]
-    return [line for line in lines if "arrived as zeros" in line]
-
-
 @pytest.mark.parametrize(
     ("change", "mode", "replicas"),
     [("float16", "eager", 0), ("threshold", "eager", 2), ("float16", "graph", 2)],
 )
-def test_compression_that_leaves_zeros_warns_once(change, mode, replicas, recwarn, capfd):
-    layer, optimizer = h.setup(replicas, (None, 3), name="compressed")
+def test_compression_that_leaves_zeros_counts_all_the_same(change, mode, replicas):
+    layer, optimizer = h.setup(replicas, (None, 3), momentum=0.5)
     edit = editing(lambda gs, _: list(map(ZEROING[change], gs)))
-    train = h.trainer(replicas, layer, optimizer, mode, edit=edit)
-    for _ in range(3):
-        train(h.pieces([(8, 3)] * max(replicas, 1)))
-    (message,) = zero_warnings(recwarn, capfd)
-    assert "'compressed'" in message and "is_statistic" in message
-    h.assert_statistics(layer, (0.0, 1.0), 0)
+    train, expected = h.trainer(replicas, layer, optimizer, mode, edit=edit), (0.0, 1.0)
+    for seed in range(3):
+        train(data := h.pieces([(8, 3)] * max(replicas, 1), seed=seed))
+        expected = reference.moving(data, 0.5, *expected)
+    h.assert_statistics(layer, expected)
 
 
-def test_under_xla_fit_warns_of_zeros(recwarn, capfd):
+def test_zeros_count_under_xla_too():
     model, (x,) = compiled_model_that_applies(ZEROING["threshold"]), h.pieces([(8, 3)])
-    model.fit(x, x, epochs=2, verbose=0)
-    assert len(zero_warnings(recwarn, capfd)) == 1
+    model.fit(x, x, verbose=0)
+    h.assert_statistics(model.layers[0], reference.moving([x], 0.99))
 
 
 def test_a_plain_step_can_be_compiled_after_it_was_traced():
@@ -195,7 +188,7 @@ def test_a_plain_step_can_be_compiled_after_it_was_traced():
     h.assert_statistics(layer, reference.moments([x]))
 
 
-def test_a_branch_that_is_not_taken_is_no_cause_to_warn(recwarn, capfd):
+def test_a_branch_that_is_not_taken_moves_nothing():
     layer, (x,) = h.built_layer((None, 3)), h.pieces([(8, 3)])
 
     def loss(data):
@@ -205,7 +198,6 @@ def test_a_branch_that_is_not_taken_is_no_cause_to_warn(recwarn, capfd):
     train = h.trainer(0, layer, h.SGD(0.0), loss=loss)
     for taken in (True, False):
         train([(x, taken)])
-    assert not zero_warnings(recwarn, capfd)
     h.assert_statistics(layer, reference.moments([x]))
 
 

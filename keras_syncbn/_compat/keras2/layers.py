@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_syncbn._compat import call_stack, hooks, variables
+from keras_syncbn._compat import call_stack, hooks, selection, tapes, variables
 from keras_syncbn._compat.keras2 import optimizers
 from keras_syncbn._compat.selection import Initializer, Layer, Model, Variable, keras
 
@@ -18,19 +18,30 @@ BUILD_ATTRIBUTES = ("axis", "fused", "_data_format", "_param_shape")
 _listing_as_stock = contextvars.ContextVar("listing_as_stock", default=False)
 
 
-class LayerBase(hooks.Mixin):
+class KeepsOrder(hooks.Mixin):
+    """Gives `weights` one order, whether the statistics inside are trainable or not."""
+
+    @property
+    def weights(self) -> list[Any]:
+        with variables.listing_all_as_trainable():
+            return super().weights
+
+
+class LayerBase(KeepsOrder):
     """Is a base of our layer. Within `stock_weights`, it files its statistics as the stock one."""
 
     @property
     def trainable_weights(self) -> list[Any]:
-        weights = super().trainable_weights
+        weights = list(filter(variables.may_be_trainable, super().trainable_weights))
         return variables.weights_among(weights) if _listing_as_stock.get() else weights
 
     @property
     def non_trainable_weights(self) -> list[Any]:
         weights = super().non_trainable_weights
         if not _listing_as_stock.get():
-            return weights
+            # A frozen layer has listed all its weights already.
+            own = self._trainable_weights if self.trainable else []
+            return [weight for weight in own if not variables.may_be_trainable(weight)] + weights
         moving = [
             w for w in self._trainable_weights if variables.owner_of(w) and w is not self.carrier
         ]
@@ -68,15 +79,20 @@ def add_statistic(
     initializer: Initializer,
     dtype: str,
     refuse: Callable[[], None] | None,
+    takes_gradient: bool,
 ) -> None:
-    """Adds a trainable weight that calls `refuse` for a stock optimizer, or else a plain one."""
+    """Adds a weight that calls `refuse` for a stock optimizer, or else a plain untrainable one."""
     # Only a stock optimizer applies a statistic's constraint.
-    constraint = None if refuse is None else lambda _: refuse()
-    options = {"trainable": bool(refuse), "constraint": constraint, "experimental_autocast": False}
+    trainable = bool(refuse) and takes_gradient
+    constraint = (lambda _: refuse()) if refuse and trainable else None
+    options = {"trainable": trainable, "constraint": constraint, "experimental_autocast": False}
     variable = layer.add_weight(name, shape, dtype, initializer, **options)
+    setattr(layer, name, variable)
     if refuse:
         variables.mark_statistic(variable, layer)
-    setattr(layer, name, variable)
+        variable.syncbn_takes_gradient = takes_gradient
+        if not takes_gradient:
+            layer._trainable_weights.append(layer._non_trainable_weights.pop())
 
 
 def loose_variable(name: str, shape: tuple[int, ...], dtype: str) -> Any:
@@ -111,6 +127,16 @@ def with_trainable_flipped(layers: list[Layer]) -> contextlib.AbstractContextMan
     return contextlib.nullcontext()
 
 
+def is_in_call() -> bool:
+    """Whether the calling code runs inside the call of any layer or model."""
+    return selection.internal("engine.base_layer_utils").call_context().in_call
+
+
+def is_stateless() -> bool:
+    """Returns False, as Keras 2 has no stateless calls."""
+    return False
+
+
 def check_repeatable() -> None:
     raise ValueError(
         "`recompute=True` needs Keras 3, because Keras 2 cannot repeat the random numbers of its "
@@ -127,7 +153,7 @@ def stock_optimizer_is_asking(layer: Layer) -> bool:
     caller = next(call_stack.calling_optimizers(), None) if tf.executing_eagerly() else None
     if caller is None or optimizers.may_intercept(caller):
         return False
-    return layer in map(variables.owner_of, call_stack.gradient_sources() or ())
+    return layer in map(variables.owner_of, tapes.sources() or ())
 
 
 def before_each_call(hook: Callable[[Layer], None]) -> contextlib.AbstractContextManager[None]:

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_syncbn import _warnings
-from keras_syncbn._compat import tf_internals
+from keras_syncbn._compat import selection, tf_internals
 from keras_syncbn._compat.hooks import (
     Aggregation,
     BaseStep,
@@ -19,6 +19,7 @@ from keras_syncbn._compat.hooks import (
 )
 from keras_syncbn._compat.selection import Optimizer, Variable, keras
 from keras_syncbn._compat.variables import owner_of, weights_among
+from keras_syncbn._patching import wrap_for_good
 
 _Legacy = keras.optimizers.legacy.Optimizer
 LossScaler = keras.mixed_precision.LossScaleOptimizer
@@ -39,10 +40,11 @@ class _Hooks(Mixin):
         pairs, scaling = list(given), self._syncbn.loss_scaling
         if self._syncbn.in_base_step():
             return base_sum(pairs)
-        scaling.note_passed(pairs)
         scale = scaling.scale() if _is_inside_scaler(self) else None
         if scale is not None:
             pairs = _with_payload_restored(pairs, scale)
+        if _is_inside_scaler(self):
+            pairs = scaling.claim_early(pairs)
         dense = [i for i, (gradient, _) in enumerate(pairs) if isinstance(gradient, tf.Tensor)]
         deferred = bool(_is_inside_scaler(self) and dense)
         self._syncbn.aggregation.set(Aggregation(not deferred, scale))
@@ -168,6 +170,20 @@ class _LegacyHooks(_Hooks):
 
 class _ScalerHooks(Mixin):
     """Keras 2's loss scaler needs none. Its inner optimizer is wrapped too, and does the work."""
+
+
+def meet_each_scaler(hook: Callable[[Optimizer], bool]) -> None:
+    """From now on, `hook` is given each of Keras's own loss scalers once it is made."""
+    module = selection.internal("mixed_precision.loss_scale_optimizer")
+    classes = module.LossScaleOptimizer, module.LossScaleOptimizerV3
+
+    def made(make: Callable[..., None], scaler: Optimizer, *args: Any, **kwargs: Any) -> None:
+        make(scaler, *args, **kwargs)
+        if type(scaler) in classes:  # A subclass may not have finished making itself.
+            hook(scaler)
+
+    for cls in classes:
+        wrap_for_good(cls, "__init__", made)
 
 
 def hooks_for(cls: type) -> type:

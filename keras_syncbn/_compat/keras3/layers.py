@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_syncbn._compat import call_stack, hooks, variables
+from keras_syncbn._compat import call_stack, hooks, selection, variables
 from keras_syncbn._compat.keras3 import optimizers
 from keras_syncbn._compat.selection import Initializer, Layer, Model, Variable
 
@@ -18,22 +18,38 @@ Normalization = keras.layers.BatchNormalization
 BUILD_ATTRIBUTES = ("_reduction_axes",)
 
 
-class LayerBase(hooks.Mixin):
+class KeepsOrder(hooks.Mixin):
+    """Adds nothing, as Keras 3 does not order a layer's weights by their `trainable`."""
+
+
+class LayerBase(KeepsOrder):
     """Is a base of our layer, to which Keras 3 needs to add nothing."""
 
 
 class _Statistic(keras.Variable):
-    """A trainable variable that refuses a stock optimizer, as does the TensorFlow one behind it.
+    """A variable that refuses a stock optimizer, as does the TensorFlow one behind it.
 
     It is marked `overwrite_with_gradient`, so it gets no slots and no loss scale, and a stock
     optimizer assigns it before it changes any weight.
     """
 
-    def __init__(self, layer: Layer, refuse: Callable[[], None], *args: Any, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        layer: Layer,
+        refuse: Callable[[], None],
+        takes_gradient: bool,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        self.syncbn_takes_gradient = takes_gradient
         self._syncbn_guard = functools.partial(_refuse_optimizer, refuse)
         self._protect(self, layer)
         super().__init__(*args, **kwargs)
         self.overwrite_with_gradient = True
+
+    @keras.Variable.trainable.getter
+    def trainable(self) -> bool:
+        return self._trainable and variables.may_be_trainable(self)
 
     def _initialize(self, value: tf.Tensor) -> None:
         super()._initialize(value)
@@ -87,15 +103,17 @@ def add_statistic(
     initializer: Initializer,
     dtype: str,
     refuse: Callable[[], None] | None,
+    takes_gradient: bool,
 ) -> None:
-    """Adds a trainable weight that calls `refuse` for a stock optimizer, or else a plain one."""
+    """Adds a weight that calls `refuse` for a stock optimizer, or else a plain untrainable one."""
     options = {"autocast": False, "name": name}
     if refuse:
         # It is trainable at birth in a frozen layer too, as a TensorFlow variable cannot thaw.
-        variable = _Statistic(layer, refuse, initializer, shape, dtype, **options)
+        variable = _Statistic(layer, refuse, takes_gradient, initializer, shape, dtype, **options)
     else:
         variable = keras.Variable(initializer, shape, dtype, trainable=False, **options)
-    attach_weight(layer, name, variable)
+    with variables.listing_all_as_trainable():
+        attach_weight(layer, name, variable)
 
 
 def loose_variable(name: str, shape: tuple[int, ...], dtype: str) -> Any:
@@ -157,6 +175,16 @@ def with_trainable_flipped(layers: list[Layer]) -> Iterator[None]:
     finally:
         for each, flag in before:
             each._trainable = flag
+
+
+def is_in_call() -> bool:
+    """Whether the calling code runs inside the call of any layer or model."""
+    return selection.internal("backend.common.global_state").get_global_attribute("current_call_ctx") is not None
+
+
+def is_stateless() -> bool:
+    """Whether assignments are only collected, as in `stateless_call` and while shapes are inferred."""
+    return selection.internal("backend.common.stateless_scope").in_stateless_scope()
 
 
 def check_repeatable() -> None:

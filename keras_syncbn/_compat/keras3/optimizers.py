@@ -1,15 +1,15 @@
 """Where a Keras 3 optimizer is intercepted."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from keras_syncbn._compat import call_stack
 from keras_syncbn._compat.hooks import Interceptor, Mixin, Pair, Pairs
 from keras_syncbn._compat.selection import Optimizer, Variable
 from keras_syncbn._compat.variables import owner_of, scope_of, weights_among
+from keras_syncbn._patching import wrap_for_good
 
 OPTIMIZERS = (keras.optimizers.Optimizer,)
 LossScaler = keras.optimizers.LossScaleOptimizer
@@ -24,7 +24,6 @@ class _Hooks(Mixin):
     def build(self, *args: Any, **kwargs: Any) -> None:
         # The name of the one argument differs from class to class.
         (variables,) = map(list, (*args, *kwargs.values()))
-        self._look_for_scaler()
         if not self.built:
             with self._syncbn.base_view():
                 super().build(weights_among(variables))
@@ -63,13 +62,6 @@ class _Hooks(Mixin):
         if pairs:
             _build_once(self, [variable for _, variable in pairs])
             self._syncbn.apply(pairs, base_step)
-
-    def _look_for_scaler(self) -> None:
-        # `compile` may put a stock loss scaler around this optimizer. Keras leaves no trace of
-        # that on the inner optimizer, so it shows only when the scaler calls `build`.
-        callers = call_stack.calling_optimizers()
-        if scaler := next((each for each in callers if isinstance(each, LossScaler)), None):
-            self._syncbn.loss_scaling.meet_scaler(scaler, isinstance(scaler, _ScalerHooks))
 
     def _get_current_learning_rate(self) -> Any:
         if isinstance(self._learning_rate, keras.optimizers.schedules.LearningRateSchedule):
@@ -111,7 +103,8 @@ class _ScalerHooks(Mixin):
         if trainable_variables is not None:
             _build_once(self, list(trainable_variables))
         variables = self._syncbn.variables if trainable_variables is None else trainable_variables
-        self._syncbn.loss_scaling.note_passed(list(zip(grads, variables)))
+        if len(grads) == len(variables):  # The inner optimizer refuses anything else.
+            grads = [g for g, _ in self._syncbn.loss_scaling.claim_early(list(zip(grads, variables)))]
         super().apply(grads, trainable_variables)
 
     def load_own_variables(self, store: Any) -> None:
@@ -176,6 +169,24 @@ def _build_once(optimizer: Optimizer, variables: list[Variable]) -> None:
 
     if not optimizer.built and (context := tf.distribute.get_replica_context()):
         context.merge_call(build)
+
+
+def meet_each_scaler(hook: Callable[[Optimizer], bool]) -> None:
+    """From now on, `hook` is given each loss scaler once it is made, and before each of its steps.
+
+    If `hook` returns True, it has given the scaler another class.
+    """
+
+    def made(make: Callable[..., None], scaler: Optimizer, *args: Any, **kwargs: Any) -> None:
+        make(scaler, *args, **kwargs)
+        if type(scaler) is LossScaler:  # A subclass may not have finished making itself.
+            hook(scaler)
+
+    def stepping(apply: Callable[..., None], scaler: Optimizer, *args: Any, **kwargs: Any) -> None:
+        return scaler.apply(*args, **kwargs) if hook(scaler) else apply(scaler, *args, **kwargs)
+
+    wrap_for_good(LossScaler, "__init__", made)
+    wrap_for_good(LossScaler, "apply", stepping)
 
 
 def hooks_for(cls: type) -> type:

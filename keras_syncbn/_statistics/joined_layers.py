@@ -10,7 +10,6 @@ import tensorflow as tf
 
 from keras_syncbn import _collectives, _compat
 from keras_syncbn._compat import Nest
-from keras_syncbn._optimizer.pseudo_gradients import Received
 from keras_syncbn._statistics import payload
 from keras_syncbn._statistics.channels import Channels
 from keras_syncbn._statistics.moments import Moments
@@ -22,6 +21,15 @@ from keras_syncbn._tracing import run_shared
 UpdatesOf = Callable[[Sequence[Owner]], tf.Tensor]
 
 
+class Received(NamedTuple):
+    """One layer's pseudo-gradients, and the number of backward passes that led up to them."""
+
+    carrier: tf.Tensor
+    passes: int
+    # These are the gradients of the moving mean and variance, if those are trainable.
+    remainders: tuple[tf.Tensor, ...] = ()
+
+
 class JoinedLayers:
     """Some layers, with their channels side by side."""
 
@@ -31,23 +39,29 @@ class JoinedLayers:
 
     def joined(self, name: str) -> tf.Tensor:
         """Returns the layers' statistics of this name, side by side in float64."""
-        return self.channels.join(self._statistics(name))
+        return self.channels.join(self.statistics(name))
 
     def read(self, received: Mapping[Owner, Received], origin: tf.Variable | None) -> Arrival:
         """Decodes the payloads into sums about `origin`, or else about the moving means."""
         if not received:
             return Arrival(self, received)
         every = [received.get(layer) or _nothing(layer) for layer in self.layers]
-        means, variances, carriers, passes = zip(*every)
+        carriers, passes, remainders = zip(*every)
         carriers = tuple(map(_moment_rows, carriers))
-        remainders = tf.stack([self.channels.join(means), self.channels.join(variances)])
-        rows = tf.concat([self.channels.join(carriers), remainders], 0)
+        rows = tf.concat([self.channels.join(carriers), self._joined_remainders(remainders)], 0)
         narrow = tuple(carrier.dtype != tf.float64 for carrier in carriers)
-        decoded = run_shared(payload.decode, rows, self.channels, passes, narrow)
+        sent = tuple(map(bool, remainders))
+        decoded = run_shared(payload.decode, rows, self.channels, passes, narrow, sent)
         origin = self.joined("moving_mean") if origin is None else tf.convert_to_tensor(origin)
-        return Arrival(self, received, decoded, origin, self._own_sums(decoded.moments, origin))
+        return Arrival(self, received, decoded, origin, self.own_sums(decoded.moments, origin))
 
-    def _own_sums(self, moments: Moments, origin: tf.Tensor) -> tf.Tensor:
+    def _joined_remainders(self, remainders: Sequence[tuple[tf.Tensor, ...]]) -> tf.Tensor:
+        if not any(remainders):
+            return tf.zeros((2, sum(self.channels.sizes)), tf.float64)
+        pairs = [each or [tf.zeros(size)] * 2 for each, size in zip(remainders, self.channels.sizes)]
+        return tf.stack(list(map(self.channels.join, zip(*pairs))))
+
+    def own_sums(self, moments: Moments, origin: tf.Tensor) -> tf.Tensor:
         """Returns this replica's part of what was read. A layer with a memory reports for all."""
         sums, replicas = run_shared(Moments.to_sums, moments, origin), _collectives.replica_count()
         shares = self.channels.repeat(1 / replicas if o.accumulated else 1.0 for o in self.layers)
@@ -60,9 +74,9 @@ class JoinedLayers:
 
         `momentum` overrides the layers' own, and `updates` is given if any of them warms up.
         """
-        for rule in dict.fromkeys(map(rule_of, self.layers)):
-            layers = [layer for layer in self.layers if rule_of(layer) == rule]
-            group, pooled = self.select(layers, (origin, sums))
+        for rule, group in self.by_rule().items():
+            layers = group.layers
+            _, pooled = self.select(layers, (origin, sums))
             own, renorm, *constants = zip(*map(Settings.of, layers))
             momenta = as_momenta(own if momentum is None else [momentum] * len(layers))
             early = momenta
@@ -70,13 +84,17 @@ class JoinedLayers:
                 warming = [layer.momentum_warmup for layer in layers]
                 early = tf.where(warming, warmed_up(momenta, updates(layers)), momenta)
             settings = Settings(momenta, as_momenta(renorm), *constants)
-            variables = [group._statistics(name) for name in rule.names]
+            variables = [group.statistics(name) for name in rule.names]
             old = tuple(map(group.channels.join, variables))
             new = run_shared(_apply_rule, rule, settings, early, group.channels, old, *pooled)
             for each, values in zip(variables, new):
                 group.channels.assign(each, values)
 
-    def _statistics(self, name: str) -> list[tf.Variable]:
+    def by_rule(self) -> dict[Rule, JoinedLayers]:
+        rules = dict.fromkeys(map(rule_of, self.layers))
+        return {rule: JoinedLayers([o for o in self.layers if rule_of(o) == rule]) for rule in rules}
+
+    def statistics(self, name: str) -> list[tf.Variable]:
         return [_compat.layers.raw(getattr(layer, name)) for layer in self.layers]
 
     def places_in(self, other: JoinedLayers) -> np.ndarray:
@@ -135,5 +153,4 @@ def _moment_rows(carrier: tf.Tensor) -> tf.Tensor:
 
 def _nothing(layer: Owner) -> Received:
     dtype, channels = _compat.layers.raw(layer.carrier).dtype, layer.moving_mean.shape[0]
-    row = tf.zeros(channels, dtype)
-    return Received(row, row, tf.zeros((payload.CARRIER_ROWS, channels), dtype), 0)
+    return Received(tf.zeros((payload.CARRIER_ROWS, channels), dtype), 0)

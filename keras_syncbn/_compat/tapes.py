@@ -1,0 +1,36 @@
+"""Tells what a tape has been asked to differentiate by.
+
+A tape calls every gradient function on the way, whether its result is asked for or not, and tells
+none of them. So `GradientTape.gradient` is wrapped when the package is imported.
+"""
+
+import contextlib
+import contextvars
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from keras_syncbn._patching import wrap_for_good
+
+Hook = Callable[[list[Any]], contextlib.AbstractContextManager[None]]
+_sources: contextvars.ContextVar[list[Any] | None] = contextvars.ContextVar("sources", default=None)
+
+
+def sources() -> list[Any] | None:
+    """Returns the sources of the gradient that is being taken, or None if no tape is taking one."""
+    return _sources.get()
+
+
+def around_gradient(hook: Hook) -> None:
+    """From now on, each tape takes its gradient within `hook` for the sources."""
+
+    def gradient(take: Callable[..., Any], tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
+        token = _sources.set(flat := tf.nest.flatten(sources))
+        try:
+            with hook(flat):
+                return take(tape, target, sources, *args, **kwargs)
+        finally:
+            _sources.reset(token)
+
+    wrap_for_good(tf.GradientTape, "gradient", gradient)

@@ -1,0 +1,184 @@
+"""Moves a layer's statistics by its own calls, for which no optimizer has come.
+
+An optimizer may still come, where a tape has seen the calls. Such moves are provisional. The layer
+remembers its statistics from before them, and the optimizer puts those back before it updates.
+"""
+
+import contextlib
+import itertools
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from keras_syncbn import _collectives, _compat
+from keras_syncbn._statistics import payload
+from keras_syncbn._statistics.channels import Channels
+from keras_syncbn._statistics.joined_layers import JoinedLayers
+from keras_syncbn._statistics.moments import Moments
+from keras_syncbn._statistics.ownership import Owner
+from keras_syncbn._statistics.rules import Rule, rule_of
+from keras_syncbn._tracing import run_shared
+
+# A longer run of provisional moves is not one update's, but has trained the layer in another way.
+MOST_TAKEN_BACK = 100
+# This has the layers that hold moments in some traced function. It says for each whether an eager
+# `strategy.run` has called that function.
+_holding: weakref.WeakKeyDictionary[Owner, bool] = weakref.WeakKeyDictionary()
+
+
+class OwnMoves:
+    """What a layer keeps about its own moves. Keras does not track it, and no file holds it.
+
+    Attributes:
+        record: The stacked rows of `_Record`. It is the same on all replicas.
+        held: On several replicas, each one's moments of the calls in branches, loops and inner
+            functions. No replica can communicate there, so they wait for `strategy.run` to end.
+        is_traced: Whether any graph writes these variables.
+        has_moved_eagerly: Whether an eager call has written them since the latest update.
+    """
+
+    def __init__(self, layer: Owner) -> None:
+        rows, channels = 2 * len(rule_of(layer).names) + 1, layer.moving_mean.shape[0]
+        self.record = _compat.layers.loose_variable("own_moves", (rows, channels), "float64")
+        self.held = None
+        if tf.distribute.get_strategy().num_replicas_in_sync > 1:
+            self.held = _compat.layers.loose_variable("held_moments", (3, channels), "float64")
+        self.is_traced = self.has_moved_eagerly = False
+
+
+class _Record(NamedTuple):
+    """A run of provisional moves. It is void once anything else has changed the statistics."""
+
+    before: tf.Tensor  # the stacked statistics before the first move
+    after: tf.Tensor  # the same after the last one
+    moves: tf.Tensor
+
+    @classmethod
+    def read(cls, rows: tf.Tensor, now: tf.Tensor, channels: Channels) -> "_Record":
+        """Returns the stored run, or an empty one if that is void."""
+        before, after, moves = tf.split(rows, [now.shape[0], now.shape[0], 1])
+        holds = channels.all_in_layer(tf.reduce_all(tf.equal(after, now), 0)) & (moves > 0)
+        return cls(tf.where(holds, before, now), now, tf.where(holds, moves, tf.zeros_like(moves)))
+
+
+def move(calls: Mapping[Owner, Sequence[tf.Tensor]], provisional: bool) -> None:
+    """Moves each layer once for each of its calls' payloads, which all replicas pool."""
+    if not _collectives.can_communicate():
+        _hold(calls)
+        return
+    joined = JoinedLayers(list(calls))
+    origin = joined.joined("moving_mean")
+    rounds = [
+        joined.own_sums(_moments(joined, payloads), origin)
+        for payloads in itertools.zip_longest(*calls.values())
+    ]
+    rounds = _collectives.sum_all(rounds)
+    with _recorded(calls) if provisional else contextlib.nullcontext():
+        for sums in rounds:
+            joined.update(origin, sums, None, None)
+
+
+def _moments(joined: JoinedLayers, payloads: Sequence[tf.Tensor | None]) -> Moments:
+    """Joins one call of each layer. A layer that has none counts no values."""
+    every = [
+        tf.zeros((len(payload.Payload._fields), size)) if each is None else each
+        for each, size in zip(payloads, joined.channels.sizes)
+    ]
+    return run_shared(payload.moments_of, joined.channels.join(every))
+
+
+@contextlib.contextmanager
+def _recorded(calls: Mapping[Owner, Sequence[tf.Tensor]]) -> Iterator[None]:
+    """Adds the moves that are made within this to the layers' records."""
+    groups = JoinedLayers(list(calls)).by_rule()
+    before = {rule: _statistics(group, rule) for rule, group in groups.items()}
+    yield
+    for rule, group in groups.items():
+        records, now = _variables(group, "record"), _statistics(group, rule)
+        moves = tf.constant(group.channels.repeat(len(calls[o]) for o in group.layers), tf.float64)
+        old = group.channels.join(records)
+        group.channels.assign(
+            records, run_shared(_extended, old, before[rule], now, moves, group.channels)
+        )
+    for layer in calls:
+        if tf.executing_eagerly():
+            layer.own_moves.has_moved_eagerly = True
+        else:
+            layer.own_moves.is_traced = True
+
+
+def _extended(
+    rows: tf.Tensor, before: tf.Tensor, now: tf.Tensor, moves: tf.Tensor, channels: Channels
+) -> tf.Tensor:
+    record = _Record.read(rows, before, channels)
+    return tf.concat(record._replace(after=now, moves=record.moves + moves), 0)
+
+
+def take_back(carried: Mapping[Owner, tf.Tensor]) -> None:
+    """Undoes what these layers' calls have moved or hold, given the gradients of their carriers.
+
+    A gradient of zeros tells the optimizer nothing, so there the calls keep their effect.
+    """
+    for rule, group in JoinedLayers(list(carried)).by_rule().items():
+        channels, records = group.channels, _variables(group, "record")
+        arrived = tf.not_equal(channels.join([carried[layer] for layer in group.layers])[0], 0)
+        now = _statistics(group, rule)
+        statistics, rows = run_shared(_undone, channels.join(records), now, arrived, channels)
+        for name, values in zip(rule.names, tf.unstack(statistics)):
+            channels.assign(group.statistics(name), values)
+        channels.assign(records, rows)
+        if _collectives.replica_count() > 1:
+            held = _variables(group, "held")
+            channels.assign(held, tf.where(arrived, tf.zeros((), tf.float64), channels.join(held)))
+
+
+def _undone(
+    rows: tf.Tensor, now: tf.Tensor, arrived: tf.Tensor, channels: Channels
+) -> tuple[tf.Tensor, tf.Tensor]:
+    record = _Record.read(rows, now, channels)
+    undoes = arrived & (record.moves <= MOST_TAKEN_BACK)
+    return tf.where(undoes, record.before, now), tf.where(arrived, tf.zeros_like(rows), rows)
+
+
+def _hold(calls: Mapping[Owner, Sequence[tf.Tensor]]) -> None:
+    joined = JoinedLayers(list(calls))
+    variables = _variables(joined, "held")
+    held = Moments(*tf.unstack(joined.channels.join(variables)))
+    for payloads in itertools.zip_longest(*calls.values()):
+        held = run_shared(Moments.merged_with, held, _moments(joined, payloads))
+    joined.channels.assign(variables, tf.stack(held))
+    for layer in calls:
+        layer.own_moves.is_traced = True
+        _holding[layer] = _holding.get(layer) or _compat.replica_threads.run_is_eager()
+
+
+@contextlib.contextmanager
+def pooling_what_is_held() -> Iterator[None]:
+    """Surrounds one replica's run. At its end, each layer moves once by what the replicas hold."""
+    was_read = _compat.graphs.readers_from_now_on()
+    yield
+    strategy, eager = tf.distribute.get_strategy(), tf.executing_eagerly()
+    layers = [
+        layer
+        for layer, in_eager_run in list(_holding.items())
+        if (moves := getattr(layer, "own_moves", None)) and moves.held is not None
+        if _compat.strategy_of(held := _compat.layers.raw(moves.held)) is strategy
+        if (in_eager_run if eager else was_read(held))
+    ]
+    if layers:
+        joined = JoinedLayers(layers)
+        variables, origin = _variables(joined, "held"), joined.joined("moving_mean")
+        rows = joined.channels.join(variables)
+        (sums,) = _collectives.sum_all([joined.own_sums(Moments(*tf.unstack(rows)), origin)])
+        joined.update(origin, sums, None, None)
+        joined.channels.assign(variables, tf.zeros_like(rows))
+
+
+def _statistics(group: JoinedLayers, rule: Rule) -> tf.Tensor:
+    return tf.stack(list(map(group.joined, rule.names)))
+
+
+def _variables(group: JoinedLayers, name: str) -> list[tf.Variable]:
+    return [_compat.layers.raw(getattr(layer.own_moves, name)) for layer in group.layers]
