@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from keras_syncbn import _arguments
-from keras_syncbn._compat import replica_threads, tf_internals
+from keras_syncbn._compat import one_device, replica_threads, tf_internals
 from keras_syncbn._turns.turns import keep_apart
 
 _UNSUPPORTED = ("TPUStrategy", "ParameterServerStrategy", "CentralStorageStrategy")
@@ -27,12 +27,12 @@ def check_strategy() -> None:
 def replica_count() -> int:
     """Returns how many replicas run the calling code, which is 1 outside `strategy.run`."""
     context = tf.distribute.get_replica_context()
-    return context.num_replicas_in_sync if context else 1
+    return one_device.replica_count(context.strategy) if context else 1
 
 
 def can_communicate() -> bool:
     """Returns False in a replica's own branch, loop or inner function, where TensorFlow cannot."""
-    return replica_count() == 1 or not replica_threads.is_in_inner_graph()
+    return replica_count() == 1 or not replica_threads.is_inner(tf.compat.v1.get_default_graph())
 
 
 def replica_id() -> tf.Tensor:
@@ -41,10 +41,9 @@ def replica_id() -> tf.Tensor:
 
 def resolve_group_size(group_size: int | None) -> int:
     """Returns the number of replicas in the calling replica's group."""
-    replicas = replica_count()
-    if group_size is None or not tf.distribute.has_strategy():
+    replicas, total = replica_count(), tf.distribute.get_strategy().num_replicas_in_sync
+    if group_size is None or not tf.distribute.has_strategy() or one_device.is_pretended():
         return replicas
-    total = tf.distribute.get_strategy().num_replicas_in_sync
     if total % group_size:
         raise ValueError(
             f"`group_size` must divide the number of replicas, which is {total}. "
@@ -88,25 +87,6 @@ def gather(tensor: tf.Tensor) -> tf.Tensor:
     if replica_count() == 1:
         return tensor[None]
     return _sum_in_rows(tensor, replica_id(), replica_count())
-
-
-class Rows:
-    """Where each replica's rows lie in the whole batch. Making it takes one collective."""
-
-    def __init__(self, own: tf.Tensor) -> None:
-        counts = tf.cast(gather(own), tf.int32)
-        self._start = tf.reduce_sum(counts[: replica_id()])
-        self._after = tf.reduce_sum(counts[replica_id() + 1 :])
-
-    def gather(self, tensor: tf.Tensor) -> tf.Tensor:
-        """Joins all replicas' rows, differentiably. TensorFlow's gradient needs equal numbers."""
-        values = tensor if tensor.dtype.is_floating else tf.cast(tensor, tf.int64)
-        paddings = [[self._start, self._after]] + [[0, 0]] * (tensor.shape.rank - 1)
-        (total,) = sum_all([tf.pad(values, paddings)])
-        return tf.ensure_shape(tf.cast(total, tensor.dtype), [None, *tensor.shape[1:]])
-
-    def own(self, whole: tf.Tensor) -> tf.Tensor:
-        return whole[self._start : tf.shape(whole)[0] - self._after]
 
 
 def sum_all(values: Sequence[tf.Tensor | tf.IndexedSlices | None]) -> list[tf.Tensor]:

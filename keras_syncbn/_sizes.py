@@ -21,6 +21,8 @@ class Weight(NamedTuple):
     # Through a layer's memory, a micro-batch takes part in the losses of the others. So it has a
     # gradient even if all its own positions are masked, and a factor of 0 would drop that.
     keeps_empty: bool = False
+    # If the loss has several terms with divisors of their own, these are their counts.
+    terms: tuple[tf.Tensor, ...] = ()
 
     @property
     def factor(self) -> tf.Tensor:
@@ -32,15 +34,19 @@ class Size:
     """Counts the rows of one replica's piece, and whatever else its losses divide by.
 
     Attributes:
-        rows: This replica's number of rows.
+        rows_of_batch: The number of rows in the data that this replica was given.
+        rows: The number of rows that its total loss averages over, which is mostly the same.
         share: That number over the mean of all replicas' numbers. It is None for one replica.
         is_in_loss: Whether the total loss is being computed.
+        totals: How often that has been done.
+        values: The terms that have been noted for the latest total.
     """
 
     def __init__(self, data: Nest, has_memory: bool) -> None:
-        self.rows = self._total_rows = _compat.tensors.rows_of_batch(data)
+        self.rows = self.rows_of_batch = self._total_rows = _compat.tensors.rows_of_batch(data)
         self.share: tf.Tensor | None = None
-        self.is_in_loss = False
+        self.is_in_loss, self.totals = False, 0
+        self.values: list[tf.Tensor] = []
         self._has_memory = has_memory
         # For each divisor of the latest losses, this has its total over the replicas.
         self._divisors: dict[Hashable, tf.Tensor | None] = {}
@@ -57,18 +63,24 @@ class Size:
             self.rows = self._total_rows = _compat.tensors.count_rows(outputs, default=self.rows)
             self._counted_targets = []
             self._sum_rows()
-        self.is_in_loss, self._divisors = True, {}
+        self.is_in_loss, self._divisors, self.values = True, {}, []
+        self.totals += 1
         try:
             yield
         finally:
             self.is_in_loss = False
 
-    def note_sum(self) -> tf.Tensor:
-        """Notes a loss that divides by nothing. Returns its share, which is always 1."""
-        self._divisors[_NOTHING] = None
-        return 1.0
+    def share_of_batch(self) -> tf.Tensor:
+        """Returns `share`, also before any total loss has been computed."""
+        if self.share is None:
+            self._sum_rows()
+        return self.share
 
-    def note_mean(self, counted: list[tf.Tensor]) -> tf.Tensor | None:
+    def note_sum(self) -> None:
+        """Notes a loss that divides by nothing."""
+        self._divisors[_NOTHING] = tf.constant(1.0)
+
+    def note_mean(self, counted: list[tf.Tensor], of_all_rows: bool = False) -> tf.Tensor | None:
         """Notes a loss that divides by the sum of these masks and weights, or else by its rows.
 
         Returns this replica's divisor over the mean of all replicas' divisors.
@@ -76,22 +88,28 @@ class Size:
         if not counted:
             self._divisors[_ROWS] = None
             return self.share
-        share, total = _share_and_total(_sum_of_product(counted))
+        own = _sum_of_product(counted)
+        share, total = (None, own) if of_all_rows else share_and_total(own)
         self._divisors[tuple(part.ref() for part in counted)] = total
         return share
+
+    def counts_no_rows(self) -> bool:
+        """Whether there are losses, and all of them divide by something else than their rows."""
+        return bool(self._divisors) and _ROWS not in self._divisors
 
     def weight(self) -> Weight | None:
         """Returns how much the piece counts in an accumulation, or None if its losses are sums."""
         if set(self._divisors) == {_NOTHING}:
             return None
-        if len(self._divisors) != 1 or _ROWS in self._divisors:
-            return Weight(self._total_rows)
-        (total,) = self._divisors.values()
-        return Weight(total, keeps_empty=self._has_memory)
+        counts = [self._total_rows if each is None else each for each in self._divisors.values()]
+        keeps_empty = self._has_memory and self.counts_no_rows()
+        if len(counts) > 1:
+            return Weight(tf.add_n(counts), keeps_empty, tuple(counts))
+        return Weight(counts[0] if counts else self._total_rows, keeps_empty)
 
     def _sum_rows(self) -> None:
         if _collectives.replica_count() > 1:
-            self.share, self._total_rows = _share_and_total(self.rows)
+            self.share, self._total_rows = share_and_total(self.rows)
 
 
 def _sum_of_product(parts: list[tf.Tensor]) -> tf.Tensor:
@@ -101,7 +119,7 @@ def _sum_of_product(parts: list[tf.Tensor]) -> tf.Tensor:
     )
 
 
-def _share_and_total(amount: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+def share_and_total(amount: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """Returns this replica's amount over the mean of all replicas' amounts, and their sum."""
     total = _collectives.sum_on_host(amount)
     return tf.math.divide_no_nan(amount * _collectives.replica_count(), total), total

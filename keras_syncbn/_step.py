@@ -27,9 +27,11 @@ class Step:
     size: Size | None = None
     # These are the updaters of the model's optimizers, which take their weight from `size`.
     updaters: Collection[Any] = ()
+    # If the model has Keras's own `train_step`, this is its graph. An optimizer is sure to come.
+    graph_of_keras_step: tf.Graph | None = None
     # Each updater that is traced enters itself here, with the version of its options.
     traced_with: dict[object, int] | None = None
-    # A `WholeBatchLoss` leaves its warning here, for an optimizer that accumulates to give.
+    # A loss that mixes rows leaves its warning here, for an optimizer that accumulates to give.
     warn_if_accumulated: Callable[[], None] | None = None
 
 

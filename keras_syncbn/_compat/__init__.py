@@ -1,12 +1,22 @@
 """The only code that knows which Keras is running, or that touches a private name.
 
-`layers`, `models` and `optimizers` offer the same names for Keras 3 and for Keras 2. Their hooks
+`layers`, `losses`, `models` and `optimizers` offer the same names for Keras 3 and 2. Their hooks
 reach the rest of the package only through the protocols in `hooks`.
 """
 
 from typing import TYPE_CHECKING
 
-from keras_syncbn._compat import call_stack, files, graphs, replica_threads, snapshots, tapes, tensors, tf_internals
+from keras_syncbn._compat import (
+    call_stack,
+    files,
+    graphs,
+    one_device,
+    replica_threads,
+    snapshots,
+    tapes,
+    tensors,
+    tf_internals,
+)
 from keras_syncbn._compat.hooks import Aggregation, BaseStep, Batches, Mixin, Pairs, before_method
 from keras_syncbn._compat.selection import (
     KERAS_3,
@@ -40,6 +50,6 @@ from keras_syncbn._compat.variables import (
 )
 
 if TYPE_CHECKING or KERAS_3:
-    from keras_syncbn._compat.keras3 import layers, models, optimizers
+    from keras_syncbn._compat.keras3 import layers, losses, models, optimizers
 else:
-    from keras_syncbn._compat.keras2 import layers, models, optimizers
+    from keras_syncbn._compat.keras2 import layers, losses, models, optimizers

@@ -16,5 +16,7 @@ def calling_optimizers() -> Iterator[Any]:
     """
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
-        if "self" in frame.f_code.co_varnames and isinstance(frame.f_locals.get("self"), _OPTIMIZERS):
+        if "self" in frame.f_code.co_varnames and isinstance(
+            frame.f_locals.get("self"), _OPTIMIZERS
+        ):
             yield frame.f_locals["self"]

@@ -21,7 +21,9 @@ _WALK = {
     ("save", "container"): "_save_container_state",
     ("load", "container"): "_load_container_state",
 }
-_H5 = selection.internal("legacy.saving.legacy_h5_format" if KERAS_3 else "saving.legacy.hdf5_format")
+_H5 = selection.internal(
+    "legacy.saving.legacy_h5_format" if KERAS_3 else "saving.legacy.hdf5_format"
+)
 
 
 class Entry(NamedTuple):

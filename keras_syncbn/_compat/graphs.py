@@ -13,9 +13,9 @@ from keras_syncbn._compat.tf_internals import tensors_among
 from keras_syncbn._patching import patched
 
 
-def separate_traces() -> contextlib.AbstractContextManager[None]:
-    """Within this, a `tf.function` neither uses nor adds to the traces that it has elsewhere."""
-    token = object()
+def separate_traces(key: str | None = None) -> contextlib.AbstractContextManager[None]:
+    """Within this, a `tf.function` shares its traces only with calls that have the same key."""
+    token = key or object()
 
     def keyed_apart(make: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *scope: (key := make(*scope))._replace(context=(key.context, token))
@@ -31,7 +31,7 @@ def when_traced(callback: Callable[[], None]) -> None:
 def add_when_traced(add: Callable[[], None]) -> None:
     """Lets a function add ops to the graph that is being traced, which run after all its others.
 
-    By then TensorFlow has listed the graph's inputs and the ops that must run, so that is done anew.
+    TensorFlow has listed the graph's inputs and the ops that must run, so that is done anew.
     """
     graph, handled = tf.compat.v1.get_default_graph(), sys.exc_info()[1]
 
@@ -39,9 +39,11 @@ def add_when_traced(add: Callable[[], None]) -> None:
         if sys.exc_info()[1] is not handled:
             return  # The trace has failed.
         earlier = list(filter(is_stateful, graph.get_operations()))
-        with auto_control_deps.AutomaticControlDependencies() as order:
-            with tf.control_dependencies(earlier):
-                add()
+        with (
+            auto_control_deps.AutomaticControlDependencies() as order,
+            tf.control_dependencies(earlier),
+        ):
+            add()
         graph.control_outputs.extend(order.ops_which_must_run)
         last = tf.nest.flatten(graph.deferred_internal_captures, expand_composites=True)
         moved = set(map(id, last))
@@ -59,7 +61,7 @@ def being_traced() -> Iterator[tf.Graph]:
 
 
 def readers_from_now_on() -> Callable[[tf.Variable], bool]:
-    """Returns a test of whether an op of this graph, if it is traced from now on, uses a variable."""
+    """Returns a test of whether any op that this graph gets from now on uses a variable."""
     graph = tf.compat.v1.get_default_graph()
     latest = graph.version
 
@@ -68,6 +70,18 @@ def readers_from_now_on() -> Callable[[tf.Variable], bool]:
         return captured is not None and any(op._id > latest for op in captured.consumers())
 
     return is_used
+
+
+def reads_data(tensor: tf.Tensor, except_through: list[tf.Tensor]) -> bool:
+    """Whether a tensor comes from more than variables and constants."""
+    seen, waiting = set(map(id, except_through)), [tensor]
+    while waiting:
+        if id(tensor := waiting.pop()) not in seen and tensor.dtype != tf.resource:
+            seen.add(id(tensor))
+            if tensor.op.type == "Placeholder" or tensor.op.type.startswith("IteratorGetNext"):
+                return True
+            waiting += tensor.op.inputs
+    return False
 
 
 def is_stateful(operation: tf.Operation) -> bool:

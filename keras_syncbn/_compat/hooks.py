@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import tensorflow as tf
 
-from keras_syncbn._compat.selection import Layer, Nest, Optimizer, Variable
+from keras_syncbn._compat.selection import Layer, Nest, Variable
 from keras_syncbn._patching import patched
 from keras_syncbn._replicas import ReplicaLocal
 
@@ -77,7 +77,7 @@ class Interceptor(Protocol):
 class LossHooks(Protocol):
     """Sees the losses of a compiled model."""
 
-    def output_loss(self, loss: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]: ...
+    def output_loss(self, loss: Any) -> Callable[..., tf.Tensor]: ...
 
     def total_loss(
         self, compute: Callable[[], tf.Tensor], targets: Nest, outputs: Nest

@@ -25,7 +25,9 @@ def sources() -> list[Any] | None:
 def around_gradient(hook: Hook) -> None:
     """From now on, each tape takes its gradient within `hook` for the sources."""
 
-    def gradient(take: Callable[..., Any], tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
+    def gradient(
+        take: Callable[..., Any], tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         token = _sources.set(flat := tf.nest.flatten(sources))
         try:
             with hook(flat):

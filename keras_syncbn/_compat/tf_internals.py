@@ -11,7 +11,6 @@ from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl import api as autograph_api
-from tensorflow.python.distribute import distribute_lib
 from tensorflow.python.eager import context, forwardprop_util, record
 from tensorflow.python.framework import config, kernels, ops
 from tensorflow.python.saved_model import save_context
@@ -130,9 +129,9 @@ def ops_are_deterministic() -> bool:
     return config.is_op_determinism_enabled()
 
 
-def as_on_one_device() -> contextlib.AbstractContextManager[None]:
-    """Within this, a replica's code sees no strategy."""
-    return distribute_lib._get_default_replica_context()
+def is_refused_merge(error: Exception) -> bool:
+    """Whether a replica has tried to communicate in an inner graph. Keras may change the type."""
+    return "`merge_call` called while defining a new graph" in str(error)
 
 
 def can_merge_replicas() -> bool:

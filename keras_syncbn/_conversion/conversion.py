@@ -20,17 +20,18 @@ from keras_syncbn._fit.upkeep import optimizers_of, our_layers, updaters_of
 from keras_syncbn._layer import layer_search
 from keras_syncbn._layer.layer import BatchNormReplica
 from keras_syncbn._layer.options import NAMES, LayerOptions
+from keras_syncbn._losses import choosing
 
 AnyModel = TypeVar("AnyModel", bound=keras.Model)
 
 
-def prepare(model: AnyModel, **options: Any) -> AnyModel:
+def prepare(model: AnyModel, *, loss_splits: bool | None = None, **options: Any) -> AnyModel:
     """Readies a built model to train as on the whole batch, in place.
 
-    It is `wrap_model(convert(model, **options))`, with `fuse=True`, `momentum_warmup=True` and
-    `trainable_statistics=False` unless they are given or excluded. It also takes a model without
-    batch normalization. A second call changes only the options that it is given. An error or an
-    interrupt leaves the model either as it was or finished.
+    It is `wrap_model(convert(model, **options), loss_splits=loss_splits)`, with `fuse=True`,
+    `momentum_warmup=True` and `trainable_statistics=False` unless they are given or excluded. It
+    also takes a model without batch normalization. A second call changes only the options that it
+    is given. An error or an interrupt leaves the model either as it was or finished.
 
     Returns:
         The model. If it was compiled it still is, and its optimizer keeps its slots and its
@@ -59,6 +60,7 @@ def prepare(model: AnyModel, **options: Any) -> AnyModel:
             serialization.wrap(each)
         apply()
         for each in (model, *compiled):
+            _set_loss_splits(each, loss_splits)
             serialization.wrap(each)
             for updater in updaters_of(each):
                 updater.follow_conversion(each)
@@ -141,7 +143,7 @@ def _of_layers(options: Config) -> Config:
     return {name: value for name, value in options.items() if name != "recompute"}
 
 
-def wrap_model(model: AnyModel) -> AnyModel:
+def wrap_model(model: AnyModel, *, loss_splits: bool | None = None) -> AnyModel:
     """Makes a model's `compile` wrap its optimizer, and its `fit` work under any split, in place.
 
     `fit`, `evaluate` and `predict` then run on multiple workers, with batches that do not divide,
@@ -149,13 +151,27 @@ def wrap_model(model: AnyModel) -> AnyModel:
     `train_step` is kept, and the wrapping survives saving. With `jit_compile=True`, XLA compiles
     each replica's forward and backward pass, which Keras 3 declines to do under a strategy.
 
+    Each compiled loss is taken on all replicas' rows, so that a Dice or contrastive loss is the
+    whole batch's. Keras's own losses that treat each row alone need no such gathering.
+
+    Args:
+        model: Any Keras model.
+        loss_splits: True says that your own losses treat each row alone too, and saves the
+            gathering. None keeps what the model has, which at first is False.
+
     Returns:
         The model. If it was compiled, it still is, and its optimizer is wrapped.
     """
     layer_search.check_model("wrap_model", model)
     with all_or_nothing(model):
+        _set_loss_splits(model, loss_splits)
         serialization.wrap(model)
     return model
+
+
+def _set_loss_splits(model: Model, loss_splits: bool | None) -> None:
+    if loss_splits is not None:
+        choosing.set_loss_splits(model, _arguments.flag("loss_splits", loss_splits))
 
 
 def revert(model: AnyModel, *, copy: bool = False) -> AnyModel:

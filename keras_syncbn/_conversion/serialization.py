@@ -13,6 +13,7 @@ from keras_syncbn._fit.wrapped_model import DrivenModel, WrappedModelMixin, wrap
 from keras_syncbn._layer import layer_search
 from keras_syncbn._layer.layer import BatchNormReplica
 from keras_syncbn._layer.options import LayerOptions
+from keras_syncbn._losses import choosing
 from keras_syncbn._recomputing.tracing import RecomputingMixin
 from keras_syncbn._turns.turns import keep_apart
 
@@ -37,6 +38,7 @@ class _RecordsConversions(_compat.layers.KeepsOrder):
         ]
         record = {"wrapped": self._syncbn_wrapped, "layers": list(layers)}
         record |= {"recompute": True} if recomputes(self) else {}
+        record |= {"loss_splits": True} if choosing.loss_splits(self) else {}
         return {**config, _KEY: record, **_subclassing.describe(self._syncbn_base)}
 
     @classmethod
@@ -118,6 +120,7 @@ def set_recompute(model: Model, recompute: bool) -> None:
 
 def unmark(container: Layer) -> None:
     vars(container).pop("_syncbn_pending", None)
+    choosing.set_loss_splits(container, False)
     _compat.set_class(container, base_class(container))
 
 
@@ -176,6 +179,7 @@ def _base_classes(model: Model) -> list[tuple[Layer, type]]:
 
 def _restore(container: Layer, record: Config) -> Layer:
     mark(container, record["wrapped"])
+    choosing.set_loss_splits(container, record.get("loss_splits", False))
     if record.get("recompute"):
         set_recompute(container, True)
     if any(record["layers"]):

@@ -123,8 +123,7 @@ def _traced_alone(function: Callable[[], Nest]) -> ConcreteFunction:
     try:
         return function.get_concrete_function()  # type: ignore[attr-defined]
     except Exception as error:
-        # TensorFlow refuses that inside a function. Keras may pass the error on as another type.
-        if "`merge_call` called while defining a new graph" in str(error):
+        if tf_internals.is_refused_merge(error):
             raise _NotCompilable(_COMMUNICATES) from None
         raise
 

@@ -23,6 +23,8 @@ from keras_syncbn import _compat, _replicas, _step
 from keras_syncbn._compat import Batches, Model, Nest, tf_internals
 from keras_syncbn._fit import compiled_calls, frozen_layers, results, whole_metrics
 from keras_syncbn._fit.upkeep import Upkeep, our_layers, updaters_of
+from keras_syncbn._losses import shares
+from keras_syncbn._losses.joining import needs_a_call_for_each_batch
 from keras_syncbn._sizes import Size
 from keras_syncbn._statistics import waiting
 from keras_syncbn._turns.turns import checked_results, keep_apart
@@ -56,6 +58,7 @@ class Driver:
     def _forget_traces(self) -> None:
         model = self._model
         self.traced_execution = _traced(model, self._execution)
+        self._runs_one_batch = False  # If so, a traced execution is called once for each batch.
         self._by_iterator: MutableMapping[Any, Callable[[Any], Nest]] = weakref.WeakKeyDictionary()
         self._traced_batch = _traced(model, self._batch)
         self._traced_piece: Callable[[Nest], Nest] = self._piece
@@ -76,7 +79,15 @@ class Driver:
             # Looking up the trace takes as long as a small step, so it is done once per iterator.
             if source not in self._by_iterator:
                 self._by_iterator[source] = _trace_for(self.traced_execution, source)
-            return self._by_iterator[source](source)
+            return self._run_execution(self._by_iterator[source], source)
+
+    def _run_execution(self, traced: Callable[[Any], Nest], iterator: Any) -> Nest:
+        so_far = traced(iterator)
+        if self._batches_per_execution is not None and self._runs_one_batch:
+            with contextlib.suppress(StopIteration, tf.errors.OutOfRangeError):
+                for _ in range(int(self._batches_per_execution) - 1):
+                    so_far = self._followed_by(so_far, traced(iterator))
+        return so_far
 
     def _execution(self, iterator: Any) -> Nest:
         """Reads and runs the batches inside one graph, which spares a call for each."""
@@ -84,7 +95,8 @@ class Driver:
         # The step waits for its data. So when there is none left, no counter or weight moves.
         with _compat.graphs.waiting_for(self._strategy.experimental_local_results(batch)):
             first = self._traced_batch(batch)
-        if self._batches_per_execution is None:
+        self._runs_one_batch = needs_a_call_for_each_batch(self._model)
+        if self._batches_per_execution is None or self._runs_one_batch:
             return first
         # TensorFlow cannot call a function with collectives from a loop, so there it is inlined.
         run = self._batch if self._is_distributed else self._traced_batch
@@ -141,13 +153,20 @@ def run_step(model: Model, kind: Kind, own_step: Callable[[Nest], Nest], data: N
     keep_apart(model)
     # A model's step may run the step of another wrapped model, which is then part of it.
     step = dataclasses.replace(outer, model=model, warn_if_accumulated=None)
+    has_keras_steps = _compat.models.has_keras_steps(model._syncbn_base)
     if kind != "predict":
         step.size = outer.size or Size(data, _has_memory(model))
     if kind == "train":
         step.updaters = [*outer.updaters, *updaters_of(model)]
+        if outer.model is None and has_keras_steps:
+            step.graph_of_keras_step = tf.compat.v1.get_default_graph()
 
-    # At the end, the layers that no optimizer has taken move their statistics themselves.
-    with _step.running(step), waiting.until_end():
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_step.running(step))
+        if step.size and not outer.size and not has_keras_steps:
+            stack.enter_context(shares.told(step.size))
+        # At the end, the layers that no optimizer has taken move their statistics themselves.
+        stack.enter_context(waiting.until_end())
         return checked_results(own_step(data))
 
 

@@ -41,7 +41,7 @@ class Upkeep:
             yield
         for updater in self._traced_with:
             if updater.alarm:
-                updater.alarm.report()  # A step under XLA cannot raise or warn by itself.
+                updater.alarm.report()  # A graph cannot warn, nor raise under XLA.
 
     def _renew(self) -> None:
         self._traced_with = {}

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_syncbn import _collectives, _compat
+from keras_syncbn import _compat
 from keras_syncbn._compat import Config, Model, Nest, keras, tf_internals
 from keras_syncbn._fit import compiled_calls, frozen_layers
 from keras_syncbn._fit.driver import Driver, run_step
-from keras_syncbn._fit.loss_weights import LossHooks
-from keras_syncbn._fit.upkeep import is_optimizer, optimizers_of, our_layers, updaters_of
+from keras_syncbn._fit.upkeep import is_optimizer, optimizers_of, our_layers
+from keras_syncbn._losses.hooks import LossHooks
 from keras_syncbn._optimizer.wrapper import wrap_optimizer
 
 
@@ -113,15 +113,9 @@ def wrap_compiled(model: Model) -> None:
     """Wraps the optimizers that a model holds, with the loss scaler that `compile` may add."""
     for optimizer in optimizers_of(model):
         wrap_optimizer(optimizer)
-    _compat.models.hook_losses(model, LossHooks(functools.partial(_is_split, model)))
+    _compat.losses.hook(model, LossHooks())
     for layer in our_layers(model):
         layer._wraps_model = True
     frozen_layers.keep(model)
     _compat.models.forget_traces(model)
     compiled_calls.forget_warning(model)
-
-
-def _is_split(model: Model) -> bool:
-    return _collectives.replica_count() > 1 or any(
-        updater.accumulates for updater in updaters_of(model)
-    )

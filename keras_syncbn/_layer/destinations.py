@@ -5,11 +5,11 @@ from typing import NamedTuple, Protocol
 
 import tensorflow as tf
 
-from keras_syncbn import _collectives, _compat
+from keras_syncbn import _collectives, _compat, _step
 from keras_syncbn._compat import Variable, tf_internals
 from keras_syncbn._kernels import reports
 from keras_syncbn._layer.gradients import with_gradient
-from keras_syncbn._statistics import ownership, payload, waiting
+from keras_syncbn._statistics import own_moves, ownership, payload, waiting
 from keras_syncbn._statistics.moments import Moments
 from keras_syncbn._statistics.ownership import Owner
 from keras_syncbn._statistics.rules import Settings, as_momenta, rule_of
@@ -29,7 +29,11 @@ def usual(layer: Owner) -> Destination:
     # Whoever loads a SavedModel gets plain variables, which no optimizer could tell from weights.
     if layer.updates == "call" or tf_internals.in_saved_model() or not waiting.can_wait():
         return ToVariables(layer)
-    return ToOptimizer(layer, read(layer.moving_mean))
+    moving_mean = read(layer.moving_mean)
+    is_in_keras_step = _step.current().graph_of_keras_step is tf.compat.v1.get_default_graph()
+    return ToOptimizer(
+        layer, moving_mean, own_moves.origin_of_payload(layer, moving_mean, is_in_keras_step)
+    )
 
 
 class ToOptimizer(NamedTuple):
@@ -40,11 +44,12 @@ class ToOptimizer(NamedTuple):
 
     layer: Owner
     moving_mean: tf.Tensor
+    origin: tf.Tensor
 
     def report(self, pooled: bool) -> reports.Report:
         # A memory needs all replicas' moments, and the optimizer must not communicate for it.
         return reports.AsPayload(
-            self.moving_mean, self.layer.trainable_statistics, of_all=self.layer.accumulated
+            self.origin, self.layer.trainable_statistics, of_all=self.layer.accumulated
         )
 
     def take(self, reported: tf.Tensor, pooled: bool, inputs: tf.Tensor) -> list[tf.Tensor]:

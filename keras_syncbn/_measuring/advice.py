@@ -77,7 +77,7 @@ class Advice:
         if mixes:
             notes.append("The loss mixes rows, so the mean over the pieces is another loss.")
             if split.replicas > 1:
-                notes[-1] += " Across replicas, wrap it in `keras_syncbn.WholeBatchLoss`."
+                notes[-1] += " Across replicas, a prepared model takes it on all rows by itself."
             if accumulates:
                 notes[-1] += " Nothing mends that across micro-batches, so make them few and large."
         fits = split.micro_batches <= _RECOMPUTE_GAIN

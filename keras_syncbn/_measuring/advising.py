@@ -8,8 +8,8 @@ import tensorflow as tf
 
 from keras_syncbn import _arguments, _compat, _step
 from keras_syncbn._compat import Layer, Model, Nest, keras
-from keras_syncbn._fit import loss_weights
 from keras_syncbn._layer import layer_search
+from keras_syncbn._losses.hooks import LossHooks
 from keras_syncbn._measuring import batches, probes
 from keras_syncbn._measuring.advice import HARMFUL_NOISE, Advice, LayerNoise, Split
 from keras_syncbn._sizes import Size
@@ -179,7 +179,7 @@ def _options(rows: list[LayerNoise], by_layer: dict[Layer, np.ndarray]) -> dict[
 
 def _loss_splits(model: Model, pieces: list[Nest], outputs: list[tuple[Nest, Nest]]) -> bool | None:
     """Compares the loss of the joined outputs with what a wrapped model makes of the pieces'."""
-    losses = _compat.models.spare_losses(model, loss_weights.LossHooks(lambda: False))
+    losses = _compat.losses.spare(model, LossHooks())
     wanted = [keras.utils.unpack_x_y_sample_weight(piece)[1:] for piece in pieces]
     if losses is None or wanted[0][0] is None:
         return None

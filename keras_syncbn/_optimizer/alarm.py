@@ -1,8 +1,8 @@
-"""Reports pseudo-gradients that were spoiled on their way, which a graph learns only as it runs."""
+"""Reports what a graph learns only as it runs, such as that pseudo-gradients were spoiled."""
 
 import tensorflow as tf
 
-from keras_syncbn import _compat
+from keras_syncbn import _compat, _warnings
 from keras_syncbn._statistics.payload import Decoded
 
 _ALTERED = (
@@ -11,15 +11,30 @@ _ALTERED = (
     "lost, so the statistics stay as they were. Change only the gradients of variables for which "
     '`keras_syncbn.is_statistic` is False, or give the layers `updates="call"`.'
 )
+_UNEQUAL_TERMS = (
+    "The loss has several terms, whose counts of rows or of unmasked positions vary in different "
+    "ways between the accumulated batches. Their one gradient cannot be weighted rightly for all "
+    "of them, so the update is not quite that of the whole batch. For that, stop accumulating, and "
+    "make the batch fit with `prepare(model, recompute=True)` or with `micro_batch_size`, which "
+    "knows the counts beforehand."
+)
 
 
 class Alarm:
-    """Raises the error. XLA cannot assert, so there it is kept in a variable for `report`."""
+    """Raises an error at once where it can. XLA cannot assert, and no graph can warn.
+
+    What is found there is kept in a variable for `report`.
+    """
 
     def __init__(self, strategy: tf.distribute.Strategy) -> None:
         with tf.init_scope(), _compat.scope_of(strategy):
             self._altered = tf.Variable(0.0, trainable=False, name="altered_pseudo_gradients")
-        self._compiled = False
+            self._unequal = tf.Variable(0.0, trainable=False, name="unequal_terms")
+        self._compiled = self._has_terms = self._has_warned = False
+
+    def note_unequal_terms(self, are_unequal: tf.Tensor) -> None:
+        self._has_terms = True
+        _set(self._unequal, are_unequal)
 
     def check_intact(self, decoded: Decoded) -> list[tf.Operation]:
         """Returns the ops that must precede any change of the weights."""
@@ -34,7 +49,10 @@ class Alarm:
         return []
 
     def report(self) -> None:
-        """Reports what the steps under XLA have found since the last call."""
+        """Reports what the steps have found since the last call."""
+        if self._has_terms and not self._has_warned and _take(self._unequal):
+            self._has_warned = True
+            _warnings.warn(_UNEQUAL_TERMS)
         if self._compiled and _take(self._altered):
             raise ValueError(_ALTERED)
 

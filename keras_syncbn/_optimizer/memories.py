@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 import tensorflow as tf
 
 from keras_syncbn import _compat
-from keras_syncbn._statistics.joined_layers import Arrival
 from keras_syncbn._optimizer.saved_state import SavedState
 from keras_syncbn._statistics import memory, payload
+from keras_syncbn._statistics.joined_layers import Arrival
 from keras_syncbn._statistics.memory import GradientUnits
 from keras_syncbn._statistics.ownership import Owner
 from keras_syncbn._tracing import run_shared

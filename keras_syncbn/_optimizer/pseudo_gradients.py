@@ -1,4 +1,4 @@
-"""Picks the pseudo-gradients out of what an optimizer is given, and claims the calls behind them."""
+"""Picks the pseudo-gradients out of what an optimizer is given, and claims their calls."""
 
 import tensorflow as tf
 

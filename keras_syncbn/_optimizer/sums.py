@@ -7,10 +7,10 @@ import tensorflow as tf
 
 from keras_syncbn import _collectives, _compat
 from keras_syncbn._compat import Variable
-from keras_syncbn._statistics.joined_layers import JoinedLayers
 from keras_syncbn._optimizer.tally import Tally
 from keras_syncbn._sizes import Weight
 from keras_syncbn._statistics import ownership
+from keras_syncbn._statistics.joined_layers import JoinedLayers
 from keras_syncbn._statistics.moments import work_dtype
 
 

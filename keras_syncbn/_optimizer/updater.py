@@ -14,15 +14,16 @@ from keras_syncbn._compat import Aggregation, BaseStep, Model, Optimizer, Pairs,
 from keras_syncbn._optimizer import base_step, handover, loss_scaling, memories, pseudo_gradients
 from keras_syncbn._optimizer.alarm import Alarm
 from keras_syncbn._optimizer.finishing import Finish
-from keras_syncbn._statistics.joined_layers import Arrival, JoinedLayers
 from keras_syncbn._optimizer.notes import Notes
 from keras_syncbn._optimizer.options import OptimizerOptions
 from keras_syncbn._optimizer.saved_state import SavedState
 from keras_syncbn._optimizer.sums import MicroBatch, Sums
+from keras_syncbn._optimizer.terms import Terms
 from keras_syncbn._optimizer.warm_up import WarmUp
 from keras_syncbn._replicas import ReplicaLocal
 from keras_syncbn._sizes import Weight
 from keras_syncbn._statistics import ownership
+from keras_syncbn._statistics.joined_layers import Arrival, JoinedLayers
 from keras_syncbn._statistics.memory import GradientUnits
 from keras_syncbn._statistics.payload import is_untouched
 
@@ -48,6 +49,7 @@ class Updater:
         self.aggregation: ReplicaLocal[Aggregation] = ReplicaLocal()
         self._state: dict[str, Variable] = {}
         self._sums: Sums | None = None
+        self._terms: Terms | None = None
         # A schedule counts this many steps for each update.
         self._stride: tf.Variable | None = None
         self._base_step: BaseStep | None = None
@@ -109,6 +111,7 @@ class Updater:
             self._sums = Sums(self.variables, self.saved_state.new)
             _compat.assign_each_copy(self._sums.steps, self.options.steps)
             memories.save_in(self.saved_state, self._sums.layers.layers)
+            self._terms = self._terms or Terms(self.notes, self._sums.strategy)
             if self._stride is None:
                 self._stride = self.notes.add(_STRIDE, np.array(1), self._sums.strategy)
 
@@ -192,7 +195,10 @@ class Updater:
             if given := updater.given_weight.get():
                 return given()
             if step.size and updater in step.updaters:
-                return step.size.weight()
+                weight = step.size.weight()
+                if weight and weight.terms and self._terms and self._sums:
+                    return self._terms.weigh(weight, self._sums.tally)
+                return weight
         return None
 
     def gradient_units(self) -> GradientUnits:
@@ -247,6 +253,8 @@ class Updater:
         memories.write(
             arrival, GradientUnits(scale, batch.weight and batch.weight.factor), held.steps
         )
+        if batch.weight and batch.weight.terms and self._terms and self.alarm:
+            self.alarm.note_unequal_terms(self._terms.add(batch.weight, held.tally))
         totals, share = self._sums_each_micro_batch(), 1 / _collectives.replica_count()
         held.add(batch, share if totals or earlier.summed else 1, share if totals else 1)
         passed = held.places(v for _, v in batch.gradients)
@@ -280,12 +288,10 @@ class Updater:
 
     def _note_trace(self) -> None:
         """A model traces its step anew when the options change, but a user must be told to."""
-        if tf.executing_eagerly():
-            return
-        if (traced_with := _step.current().traced_with) is None:
-            self._in_users_function = True
-        else:
+        if (traced_with := _step.current().traced_with) is not None:
             traced_with[self] = self.version
+        elif not tf.executing_eagerly():
+            self._in_users_function = True
 
     def _warn(self, received: list[ownership.Owner]) -> None:
         step = _step.current()

@@ -8,9 +8,9 @@ import tensorflow as tf
 
 from keras_syncbn import _compat
 from keras_syncbn._compat import Optimizer
-from keras_syncbn._statistics.joined_layers import JoinedLayers, UpdatesOf
 from keras_syncbn._optimizer.notes import Notes
 from keras_syncbn._statistics.channels import Channels
+from keras_syncbn._statistics.joined_layers import JoinedLayers, UpdatesOf
 from keras_syncbn._statistics.ownership import Owner
 from keras_syncbn._tracing import run_shared
 

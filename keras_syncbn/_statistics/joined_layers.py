@@ -58,7 +58,9 @@ class JoinedLayers:
     def _joined_remainders(self, remainders: Sequence[tuple[tf.Tensor, ...]]) -> tf.Tensor:
         if not any(remainders):
             return tf.zeros((2, sum(self.channels.sizes)), tf.float64)
-        pairs = [each or [tf.zeros(size)] * 2 for each, size in zip(remainders, self.channels.sizes)]
+        pairs = [
+            each or [tf.zeros(size)] * 2 for each, size in zip(remainders, self.channels.sizes)
+        ]
         return tf.stack(list(map(self.channels.join, zip(*pairs))))
 
     def own_sums(self, moments: Moments, origin: tf.Tensor) -> tf.Tensor:
@@ -92,7 +94,9 @@ class JoinedLayers:
 
     def by_rule(self) -> dict[Rule, JoinedLayers]:
         rules = dict.fromkeys(map(rule_of, self.layers))
-        return {rule: JoinedLayers([o for o in self.layers if rule_of(o) == rule]) for rule in rules}
+        return {
+            rule: JoinedLayers([o for o in self.layers if rule_of(o) == rule]) for rule in rules
+        }
 
     def statistics(self, name: str) -> list[tf.Variable]:
         return [_compat.layers.raw(getattr(layer, name)) for layer in self.layers]

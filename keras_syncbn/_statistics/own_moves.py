@@ -33,6 +33,7 @@ class OwnMoves:
 
     Attributes:
         record: The stacked rows of `_Record`. It is the same on all replicas.
+        origin: The moving mean after the latest provisional move, and before the first one.
         held: On several replicas, each one's moments of the calls in branches, loops and inner
             functions. No replica can communicate there, so they wait for `strategy.run` to end.
         is_traced: Whether any graph writes these variables.
@@ -42,6 +43,9 @@ class OwnMoves:
     def __init__(self, layer: Owner) -> None:
         rows, channels = 2 * len(rule_of(layer).names) + 1, layer.moving_mean.shape[0]
         self.record = _compat.layers.loose_variable("own_moves", (rows, channels), "float64")
+        self.origin = _compat.layers.loose_variable(
+            "own_origin", (2, channels), layer.moving_mean.dtype
+        )
         self.held = None
         if tf.distribute.get_strategy().num_replicas_in_sync > 1:
             self.held = _compat.layers.loose_variable("held_moments", (3, channels), "float64")
@@ -61,6 +65,24 @@ class _Record(NamedTuple):
         before, after, moves = tf.split(rows, [now.shape[0], now.shape[0], 1])
         holds = channels.all_in_layer(tf.reduce_all(tf.equal(after, now), 0)) & (moves > 0)
         return cls(tf.where(holds, before, now), now, tf.where(holds, moves, tf.zeros_like(moves)))
+
+
+def origin_of_payload(layer: Owner, moving_mean: tf.Tensor, is_in_keras_step: bool) -> tf.Tensor:
+    """Returns the moving mean without any provisional moves.
+
+    A tape adds up the payloads of several calls, which is right only if they share their origin.
+    """
+    moves = layer.own_moves
+    # In these two cases it is sure that no call has moved the layer, which saves a few ops.
+    is_unmoved = not moves.has_moved_eagerly if tf.executing_eagerly() else is_in_keras_step
+    if is_unmoved and not moves.is_traced:
+        return moving_mean
+    return _origin(tf.stop_gradient(_compat.layers.value_of(moves.origin)), moving_mean)
+
+
+def _origin(stored: tf.Tensor, moving_mean: tf.Tensor) -> tf.Tensor:
+    after, before = tf.unstack(stored)
+    return tf.where(tf.equal(moving_mean, after), before, moving_mean)
 
 
 def move(calls: Mapping[Owner, Sequence[tf.Tensor]], provisional: bool) -> None:
@@ -102,6 +124,9 @@ def _recorded(calls: Mapping[Owner, Sequence[tf.Tensor]]) -> Iterator[None]:
         group.channels.assign(
             records, run_shared(_extended, old, before[rule], now, moves, group.channels)
         )
+        origins, place = _variables(group, "origin"), rule.names.index("moving_mean")
+        origin = _origin(group.channels.join(origins), before[rule][place])
+        group.channels.assign(origins, tf.stack([now[place], origin]))
     for layer in calls:
         if tf.executing_eagerly():
             layer.own_moves.has_moved_eagerly = True
@@ -123,15 +148,16 @@ def take_back(carried: Mapping[Owner, tf.Tensor]) -> None:
     """
     for rule, group in JoinedLayers(list(carried)).by_rule().items():
         channels, records = group.channels, _variables(group, "record")
-        arrived = tf.not_equal(channels.join([carried[layer] for layer in group.layers])[0], 0)
+        sent = channels.join([carried[layer][: payload.CARRIER_ROWS] for layer in group.layers])
+        arrived = tf.reduce_any(tf.not_equal(sent, 0), 0)
         now = _statistics(group, rule)
         statistics, rows = run_shared(_undone, channels.join(records), now, arrived, channels)
         for name, values in zip(rule.names, tf.unstack(statistics)):
             channels.assign(group.statistics(name), values)
         channels.assign(records, rows)
-        if _collectives.replica_count() > 1:
-            held = _variables(group, "held")
-            channels.assign(held, tf.where(arrived, tf.zeros((), tf.float64), channels.join(held)))
+        for name in ("origin", "held") if _collectives.replica_count() > 1 else ("origin",):
+            kept = _variables(group, name)
+            channels.assign(kept, tf.where(arrived, tf.zeros((), tf.float64), channels.join(kept)))
 
 
 def _undone(

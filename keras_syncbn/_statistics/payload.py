@@ -79,7 +79,9 @@ def encode(moments: Moments, moving_mean: tf.Tensor, with_remainders: bool) -> t
     offset = moments.mean - origin
     first = count * offset
     second = first * offset
-    leading = (_leading(first, dtype), _leading(second, dtype)) if with_remainders else (first, second)
+    leading = (
+        (_leading(first, dtype), _leading(second, dtype)) if with_remainders else (first, second)
+    )
     marker = tf.constant(_MARKER, tf.float64, moving_mean.shape)
     remainders = first - leading[0], second - leading[1]
     rows = Payload(marker, count, origin, *leading, moments.squares, *remainders)

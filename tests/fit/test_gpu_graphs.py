@@ -7,6 +7,7 @@ import tensorflow as tf
 from tensorflow.python.distribute import mirrored_run, mirrored_strategy
 
 import keras_syncbn as ksb
+from keras_syncbn._compat import tf_internals
 from keras_syncbn._kernels import dispatch
 from tests.helpers import harness as h
 from tests.helpers import virtual_gpus
@@ -95,6 +96,33 @@ def test_a_compiled_step_traces_for_one_gpu(row):
         f.attr["_XlaMustCompile"].b and "Conv2D" in {n.op for n in f.node_def}
         for f in library.function
     )
+
+
+@pytest.mark.parametrize("in_xla", [False, True])
+@pytest.mark.parametrize("labels", [tf.int64, tf.uint8])
+def test_a_gathered_loss_has_its_kernels(labels, in_xla):
+    loss, strategy = ksb.WholeBatchLoss("sparse_categorical_crossentropy"), virtual_gpus.strategy(2)
+
+    def step(y_true, y_pred):
+        y_pred = tf.nn.softmax(y_pred)
+        with tf.GradientTape() as tape:
+            tape.watch(y_pred)
+            value = loss(tf.identity(y_true), y_pred)
+        return tape.gradient(value, y_pred)
+
+    step = tf.function(step, jit_compile=True, autograph=False) if in_xla else step
+    rows = 4 if in_xla else None
+    traced = tf.function(
+        lambda *given: strategy.run(step, given), autograph=False
+    ).get_concrete_function(tf.TensorSpec([rows], labels), tf.TensorSpec((rows, 3)))
+    if not in_xla:
+        assert not virtual_gpus.faults(virtual_gpus.optimized(traced))[0]
+        return
+    # XLA needs the size of any padding while it compiles, which no collective may then feed.
+    functions = traced.graph.as_graph_def().library.function
+    kinds = [[node.op for node in f.node_def] for f in functions if f.attr["_XlaMustCompile"].b]
+    assert kinds and all(each.count("CollectiveReduceV2") == 3 for each in kinds)
+    assert all(map(tf_internals.xla_supports, {kind for each in kinds for kind in each}))
 
 
 def test_the_check_of_a_weight_has_its_kernels():

@@ -72,6 +72,28 @@ def updating_itself(strategy):
     return layer.get_weights()[2:]
 
 
+def padded_apart(strategy):
+    """Each worker has its own length. Without a mask, both raise and can then go on."""
+    loss, mine = ksb.WholeBatchLoss("mae"), workers.index()
+
+    def step(outputs, masks):
+        if masks:
+            outputs._keras_mask = tf.ones(tf.shape(outputs)[:2], tf.bool)
+        return loss(tf.zeros_like(outputs), outputs)
+
+    def run(masks):
+        traced = tf.function(
+            lambda outputs: strategy.run(step, (outputs, masks)),
+            [tf.TensorSpec((None, None, 1))],
+            autograph=False,
+        )
+        return traced(tf.fill((1, 2 + mine, 1), 1.0 + mine)).numpy()
+
+    with pytest.raises(tf.errors.InvalidArgumentError, match="one length"):
+        run(masks=False)
+    return [run(masks=True)]
+
+
 def work(directory):
     strategy = tf.distribute.MultiWorkerMirroredStrategy()
     results = {"fit": experiment(strategy.scope()), "branches": branches(strategy)}
@@ -79,8 +101,9 @@ def work(directory):
     results["compiled"], in_xla, _ = compiled_fit.experiment(strategy.scope(), True, steps=3)
     assert in_xla == {True}
     results["whole"] = mixing_losses.train(
-        strategy.scope(), ksb.WholeBatchLoss(mixing_losses.dice), 3
+        strategy.scope(), mixing_losses.dice, batch=3, steps_per_execution=2
     )
+    results["lengths"] = padded_apart(strategy)
     results["recomputed"] = recomputed.train(
         recomputed.unet, h.KERAS_3, strategy.scope(), synchronized=True
     )
@@ -100,7 +123,8 @@ def test_training_on_two_workers_equals_one_device(tmp_path):
     h.assert_close(first["accumulated"], remembering(None))
     h.assert_close(first["call"], reference.moments([X]))
     h.assert_close(first["compiled"], compiled_fit.experiment(h.scope(2), False, steps=3)[0])
-    h.assert_close(first["whole"], mixing_losses.train(None, mixing_losses.dice, 3))
+    h.assert_close(first["whole"], mixing_losses.train(None, mixing_losses.dice, batch=3))
+    h.assert_close(first["lengths"], [(2 * 1 + 3 * 2) / 5 / 2])
     h.assert_close(first["recomputed"], recomputed.train(recomputed.unet, False))
     for name in first:
         h.assert_close(second[name], first[name], 0)

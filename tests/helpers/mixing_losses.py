@@ -23,14 +23,14 @@ def contrastive(y_true, y_pred):
     return tf.reduce_logsumexp(logits, 1) - tf.linalg.diag_part(logits)
 
 
-def train(scope, loss, rows=4, wrap=True):
+def train(scope, loss, rows=4, wrap=True, loss_splits=None, batch=None, **compiled):
     with scope or h.scope(0):
         dense = keras.layers.Dense(
             1, "sigmoid", kernel_initializer=keras.initializers.GlorotUniform(1)
         )
         model = keras.Sequential([keras.Input((16, 2)), dense])
-        (ksb.wrap_model(model) if scope and wrap else model).compile(
-            keras.optimizers.SGD(0.5), loss
-        )
-    logs = model.fit(PIXELS[:rows], MASKS[:rows], epochs=2, shuffle=False, verbose=0).history
-    return [*model.get_weights(), logs["loss"]]
+        if scope and wrap:
+            ksb.wrap_model(model, loss_splits=loss_splits)
+        model.compile(keras.optimizers.SGD(0.5), loss, **compiled)
+    logs = model.fit(PIXELS[:rows], MASKS[:rows], batch, 2, shuffle=False, verbose=0).history
+    return [*model.get_weights(), *(logs[name] for name in sorted(logs))]

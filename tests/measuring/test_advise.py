@@ -91,7 +91,7 @@ def test_whether_the_loss_splits(loss, splits):
     advice = advise(
         model, (ROWS, np.float32(ROWS[:, :1] > 0.5)), micro_batch_size=4, replicas=2, steps=1
     )
-    assert advice.loss_splits is splits and ("WholeBatchLoss" in str(advice)) != splits
+    assert advice.loss_splits is splits and ("mixes rows" in str(advice)) != splits
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ SIGNATURES = {
         "beta_constraint=None, gamma_constraint=None, renorm=False, renorm_clipping=None, "
         "renorm_momentum=0.99, synchronized=False, *, group_size=None, weighting='count', "
         "virtual_batch_size=None, unbiased=True, updates='optimizer', accumulated=False, "
-        "fuse=False, momentum_warmup=False, **kwargs)"
+        "fuse=False, momentum_warmup=False, trainable_statistics=True, **kwargs)"
     ),
     "PreciseBN": "(data, *, steps=None, batch_size=None, every=1)",
     "all_reduce": "(tensor, *, group_size=None)",
@@ -29,14 +29,14 @@ SIGNATURES = {
     "convert": "(model, **layer_options)",
     "is_statistic": "(variable)",
     "recalibrate": DATA,
-    "prepare": "(model, **options)",
+    "prepare": "(model, *, loss_splits=None, **options)",
     "revert": "(model, *, copy=False)",
     "stock_weights": "(model)",
     "WholeBatchLoss": "(loss, *, name=None)",
     "advise": "(model, data, *, batch_size, micro_batch_size=None, replicas=1, steps=None, "
     "verbose='auto')",
     "use_xla": "(enabled)",
-    "wrap_model": "(model)",
+    "wrap_model": "(model, *, loss_splits=None)",
     "wrap_optimizer": "(optimizer_class, *, bn_momentum=None)",
 }
 PAGES = [p for p in h.ROOT.glob("docs/*.md") if "```python" in p.read_text()]

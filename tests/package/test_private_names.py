@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tensorflow as tf
-from tensorflow.python.distribute import distribute_lib
+from tensorflow.python.distribute import mirrored_run
 from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function import attributes
 from tensorflow.python.framework import ops
@@ -57,7 +57,9 @@ def stock_objects():
     yield restored, "_self_update_uid"
     saving = _compat.selection.internal("saving.saving_lib")
     yield saving, "_load_container_state _load_state _save_container_state _save_state"
-    yield distribute_lib, "_get_default_replica_context"
+    yield mirrored_run, "_call_for_each_replica"
+    h5 = "legacy.saving.legacy_h5_format" if h.KERAS_3 else "saving.legacy.hdf5_format"
+    yield _compat.selection.internal(h5), "_legacy_weights"
     traced = tf.function(tf.custom_gradient(lambda x: (x, lambda dy: dy))).get_concrete_function(
         tf.ones(1)
     )
@@ -79,7 +81,7 @@ def stock_objects():
         yield optimizer, "_track_variable _tracker _trainable_variables"
         yield optimizer, "_get_current_learning_rate _trainable_variables_indices _variables"
         yield model, "_compile_config _compile_loss _compile_metrics _distribute_strategy"
-        yield model, "_loss_tracker"
+        yield model, "_compute_loss _loss_tracker"
         yield model, "_maybe_symbolic_build"
         yield model._compile_loss, "_flat_losses _user_loss _user_loss_weights"
         yield keras.losses.Dice(), "_fn_kwargs"
@@ -94,14 +96,15 @@ def stock_objects():
             keras.mixed_precision.LossScaleOptimizer(inner)
             yield inner, "_is_wrapped_by_loss_scale_optimizer"
         yield layer, "_data_format _flatten_layers _get_training_value _param_shape"
-        yield layer, "_trainable_weights _eager_losses _get_input_masks"
+        yield layer, "_non_trainable_weights _trainable_weights _eager_losses _get_input_masks"
         yield optimizer, "_built _variables"
         yield legacy, "_aggregate_gradients _create_all_weights"
         yield legacy, "_track_trackable _weights"
         yield tf.Module(), "_delete_tracking"
         yield model, "_compile_config _is_compiled _steps_per_execution"
         yield model, "_jit_compile _predict_counter _test_counter _train_counter"
-        yield model.compiled_loss, "_losses _get_loss_object _output_names"
+        yield model.compiled_loss, "_losses _output_names"
+        yield keras.losses.Huber(), "_fn_kwargs _get_reduction"
         yield model.compiled_loss, "_user_losses _user_loss_weights"
 
 
@@ -213,7 +216,6 @@ def test_the_stack_is_read_and_objects_are_patched_only_where_the_docs_say():
         return sorted(file for file, called in calls if called == name)
 
     assert callers("currentframe") + callers("_getframe") == ["call_stack.py"]
-    assert callers("_methods_of") == ["call_stack.py"] * 2
     assert callers("patched") == ["base_step.py", "graphs.py", "hooks.py", "tf_internals.py"]
 
 
@@ -224,6 +226,7 @@ def test_imports_point_down():
         "_conversion",
         "_fit",
         "_recomputing",
+        "_losses",
         "_optimizer",
         "_layer",
         "_kernels",

@@ -1,14 +1,12 @@
 """Models in Keras 2."""
 
 import contextlib
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
 from keras_syncbn._compat import selection, tf_internals
-from keras_syncbn._compat.hooks import LossHooks
 from keras_syncbn._compat.selection import Config, Layer, Model, Nest, Optimizer, keras
 
 concat = selection.internal("engine.training").concat
@@ -16,59 +14,15 @@ reduce_per_replica = selection.internal("engine.training").reduce_per_replica
 as_keras_calls = tf_internals.as_autograph_is_set
 # The configs of these classes list their layers.
 TRANSPARENT = (keras.Sequential, selection.internal("engine.functional").Functional)
-_LossesContainer: Any = selection.internal("engine.compile_utils").LossesContainer
 
 
 class Connector(keras.Model):
     """Stands between a user's class and Keras's, whose own methods take a strategy as they are."""
 
 
-class _HookedLosses(_LossesContainer):
-    """Passes each output's loss and their total through the model's loss hooks.
-
-    A custom `train_step` often calls this object directly, as `compiled_loss`.
-    """
-
-    def build(self, y_pred: Any) -> None:
-        super().build(y_pred)
-        self.hook_outputs()
-
-    def hook_outputs(self) -> None:
-        hook = self.syncbn_hooks.output_loss
-        self._losses: list[Any] = [loss and hook(loss) for loss in self._losses]
-
-    @tf_internals.unconverted
-    def __call__(self, y_true: Nest, y_pred: Nest, *args: object, **kwargs: object) -> tf.Tensor:
-        compute = functools.partial(super().__call__, y_true, y_pred, *args, **kwargs)
-        return self.syncbn_hooks.total_loss(compute, y_true, y_pred)
-
-
-def hook_losses(model: Model, hooks: LossHooks) -> None:
-    """Lets `hooks` wrap the losses of a compiled model, now or when they are built."""
-    if type(losses := model.compiled_loss) is _LossesContainer:
-        losses.__class__ = _HookedLosses
-        losses.syncbn_hooks = hooks
-        if losses.built:
-            losses.hook_outputs()
-
-
-def spare_losses(model: Model, hooks: LossHooks) -> Callable[..., tf.Tensor] | None:
-    """Returns the compiled losses with trackers of their own, or None if the model has none."""
-    if (own := model.compiled_loss) is None or own._user_losses is None:
-        return None
-    losses = _HookedLosses(own._user_losses, own._user_loss_weights, own._output_names)
-    losses.syncbn_hooks = hooks
-    return losses
-
-
-def mixes_rows(loss: object) -> bool:
-    """Returns False, as all of Keras 2's own losses take each row alone."""
-    return False
-
-
-def loss_object(loss: object) -> keras.losses.Loss:
-    """Turns a loss's name or function into a `Loss`."""
-    return _LossesContainer(None)._get_loss_object(loss)
+def has_keras_steps(model_class: type[Model]) -> bool:
+    own = model_class.train_step, model_class.test_step
+    return own == (keras.Model.train_step, keras.Model.test_step)
 
 
 def as_dataset(

@@ -179,11 +179,14 @@ def with_trainable_flipped(layers: list[Layer]) -> Iterator[None]:
 
 def is_in_call() -> bool:
     """Whether the calling code runs inside the call of any layer or model."""
-    return selection.internal("backend.common.global_state").get_global_attribute("current_call_ctx") is not None
+    return (
+        selection.internal("backend.common.global_state").get_global_attribute("current_call_ctx")
+        is not None
+    )
 
 
 def is_stateless() -> bool:
-    """Whether assignments are only collected, as in `stateless_call` and while shapes are inferred."""
+    """Whether assignments are only collected, as in `stateless_call` or to infer shapes."""
     return selection.internal("backend.common.stateless_scope").in_stateless_scope()
 
 

@@ -1,7 +1,6 @@
 """Models in Keras 3."""
 
 import contextlib
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,8 +8,7 @@ import keras
 import tensorflow as tf
 
 from keras_syncbn._compat import selection
-from keras_syncbn._compat.hooks import LossHooks
-from keras_syncbn._compat.keras3 import data, layers
+from keras_syncbn._compat.keras3 import data, layers, losses
 from keras_syncbn._compat.selection import Config, Layer, Model, Nest, Optimizer
 from keras_syncbn._compat.tf_internals import ops_are_deterministic
 from keras_syncbn._patching import wrap_for_good
@@ -20,7 +18,6 @@ concat = selection.internal("backend.tensorflow.trainer").concat
 reduce_per_replica = selection.internal("backend.tensorflow.trainer").reduce_per_replica
 # The configs of these classes list their layers.
 TRANSPARENT = (keras.Sequential, selection.internal("models.functional").Functional)
-_CompileLoss: Any = selection.internal("trainers.compile_utils").CompileLoss
 
 
 def _first_shard(strategy: tf.distribute.Strategy, dataset: Any) -> Any:
@@ -51,6 +48,14 @@ class Connector(keras.Model):
         else:
             keras.Model.jit_compile.fset(self, value)
 
+    def _compute_loss(self, *args: Any, **kwargs: Any) -> tf.Tensor:
+        """Keras's own steps call `compute_loss` through this."""
+        token = losses.keras_is_asking.set(True)
+        try:
+            return super()._compute_loss(*args, **kwargs)
+        finally:
+            losses.keras_is_asking.reset(token)
+
     def _maybe_symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
         """Builds on one shard. Keras would average them, which needs equal and local shards."""
         if self._distribute_strategy is not None and iterator is not None:
@@ -58,74 +63,9 @@ class Connector(keras.Model):
         super()._maybe_symbolic_build(data_batch=data_batch)
 
 
-class _HookedLosses(_CompileLoss):
-    """Passes each output's loss, its tracker and their total through the model's loss hooks."""
-
-    def build(self, *args: Any, **kwargs: Any) -> None:
-        super().build(*args, **kwargs)
-        self.hook_outputs()
-
-    def hook_outputs(self) -> None:
-        hooks = self.syncbn_hooks
-        self._flat_losses: list[Any] = [
-            entry._replace(loss=hooks.output_loss(entry.loss)) for entry in self._flat_losses
-        ]
-        for tracker in self.metrics:
-            vars(tracker)["update_state"] = functools.partial(_track, hooks, tracker)
-
-
-def hook_losses(model: Model, hooks: LossHooks) -> None:
-    """Lets `hooks` wrap the losses of a compiled model, now or when they are built."""
-    losses: Any = getattr(model, "_compile_loss", None)
-    if losses is not None:
-        _hook(losses, hooks)
-
-
-def spare_losses(model: Model, hooks: LossHooks) -> Callable[..., tf.Tensor] | None:
-    """Returns the compiled losses with trackers of their own, or None if the model has none."""
-    if (own := getattr(model, "_compile_loss", None)) is None:
-        return None
-    return _hook(
-        _CompileLoss(own._user_loss, own._user_loss_weights, output_names=own.output_names), hooks
-    )
-
-
-def _hook(losses: Any, hooks: LossHooks) -> Callable[..., tf.Tensor]:
-    if type(losses) is _CompileLoss:
-        losses.__class__, losses.syncbn_hooks = _HookedLosses, hooks
-        if losses.built:
-            losses.hook_outputs()
-    elif not isinstance(losses, _HookedLosses):
-        raise selection.unsupported(f"it keeps a model's losses in a {type(losses).__name__}")
-    return losses
-
-
-def _track(
-    hooks: LossHooks,
-    tracker: keras.metrics.Mean,
-    value: tf.Tensor,
-    sample_weight: int | None = None,
-) -> None:
-    """Keras weights an output's logged loss by the static batch size, which is unknown."""
-    rows = hooks.tracker_weight()
-    type(tracker).update_state(tracker, value, sample_weight if rows is None else rows)
-
-
-def mixes_rows(loss: object) -> bool:
-    """Whether this is one of Keras's losses, and its value for one row depends on the others."""
-    function, options = getattr(loss, "fn", loss), getattr(loss, "_fn_kwargs", {})
-    if function in (keras.losses.dice, keras.losses.tversky):
-        return options.get("axis") is None or 0 in tf.nest.flatten(options["axis"])
-    return function is keras.losses.circle
-
-
-def loss_object(loss: object) -> keras.losses.Loss:
-    """Turns a loss's name or function into a `Loss`."""
-    loss = keras.losses.get(loss)
-    if isinstance(loss, keras.losses.Loss):
-        return loss
-    wrapper = selection.internal("losses.losses").LossFunctionWrapper
-    return wrapper(loss, name=getattr(loss, "__name__", None))
+def has_keras_steps(model_class: type[Model]) -> bool:
+    own = model_class.train_step, model_class.test_step
+    return own == (keras.Model.train_step, keras.Model.test_step)
 
 
 def after_each_swap(hook: Callable[[keras.callbacks.Callback, bool], None]) -> None:

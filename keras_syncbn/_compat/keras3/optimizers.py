@@ -104,7 +104,9 @@ class _ScalerHooks(Mixin):
             _build_once(self, list(trainable_variables))
         variables = self._syncbn.variables if trainable_variables is None else trainable_variables
         if len(grads) == len(variables):  # The inner optimizer refuses anything else.
-            grads = [g for g, _ in self._syncbn.loss_scaling.claim_early(list(zip(grads, variables)))]
+            grads = [
+                g for g, _ in self._syncbn.loss_scaling.claim_early(list(zip(grads, variables)))
+            ]
         super().apply(grads, trainable_variables)
 
     def load_own_variables(self, store: Any) -> None:
@@ -182,7 +184,7 @@ def meet_each_scaler(hook: Callable[[Optimizer], bool]) -> None:
         if type(scaler) is LossScaler:  # A subclass may not have finished making itself.
             hook(scaler)
 
-    def stepping(apply: Callable[..., None], scaler: Optimizer, *args: Any, **kwargs: Any) -> None:
+    def stepping(apply: Callable[..., Any], scaler: Optimizer, *args: Any, **kwargs: Any) -> Any:
         return scaler.apply(*args, **kwargs) if hook(scaler) else apply(scaler, *args, **kwargs)
 
     wrap_for_good(LossScaler, "__init__", made)

@@ -8,34 +8,59 @@ import keras_syncbn as ksb
 from tests.helpers import harness as h
 from tests.helpers import reference
 from tests.helpers.harness import keras
-from tests.helpers.mixing_losses import MASKS, PIXELS, contrastive, dice, train
+from tests.helpers.mixing_losses import MASKS, PIXELS, dice, train
 from tests.helpers.models import fit, small
 
 layers = keras.layers
 X = np.concatenate(h.pieces([(8, 3)] * 4)) / 2
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("replicas", "rows"), [(2, 4), (4, 3)])
-@pytest.mark.parametrize(
-    "loss", [dice, contrastive, "binary_crossentropy"], ids=["dice", "contrastive", "logits"]
-)
-def test_fit_equals_one_device(loss, replicas, rows):
-    h.assert_close(
-        train(h.scope(replicas), ksb.WholeBatchLoss(loss), rows), train(None, loss, rows)
-    )
+def test_the_logits_are_gathered_too():
+    loss = "binary_crossentropy"
+    h.assert_close(train(h.scope(4), ksb.WholeBatchLoss(loss), 3), train(None, loss, 3))
 
 
-@h.keras_3_only
-def test_keras_dice_misses_without_it_and_warns_once():
-    expected = train(None, keras.losses.Dice())
-    h.assert_close(train(h.scope(2), ksb.WholeBatchLoss(keras.losses.Dice())), expected)
-    h.assert_close(train(h.scope(2), ksb.WholeBatchLoss("dice"), wrap=False)[:2], expected[:2])
-    with pytest.warns(ksb.SyncBNWarning, match="WholeBatchLoss") as caught:
-        split = train(h.scope(2), keras.losses.Dice())
-    assert sum(warning.category is ksb.SyncBNWarning for warning in caught) == 1
-    assert np.abs(split[0] - expected[0]).max() > 0.01
-    train(h.scope(2), keras.losses.Dice(axis=(1, 2)))
+def larger(y_true, y_pred):
+    by_row = tf.reduce_mean(tf.square(y_true - y_pred), (1, 2))
+    return by_row + 0.5 * ksb.WholeBatchLoss(lambda y, p: dice(y, p))(y_true, y_pred)
+
+
+@pytest.mark.parametrize("wrap", [True, False], ids=["loss_splits", "stock model"])
+def test_in_a_larger_loss_and_as_a_metric(wrap):
+    options = {"metrics": [ksb.WholeBatchLoss(dice)], "loss_splits": True}
+    found = train(h.scope(2), larger, wrap=wrap, **options)
+    h.assert_close(found, train(None, larger, metrics=[dice]))
+
+
+def test_a_stock_model_may_be_compiled_with_it():
+    h.assert_close(train(h.scope(2), ksb.WholeBatchLoss(dice), wrap=False), train(None, dice))
+
+
+def test_ragged_targets_and_a_loss_that_is_not_reduced():
+    class Counting(keras.losses.Loss):
+        def __call__(self, y_true, y_pred, sample_weight=None):
+            return tf.reduce_sum(y_true, 1) * tf.reduce_sum(y_pred)
+
+    loss = ksb.WholeBatchLoss(Counting(reduction="none"))
+    shards = [([1.0, 2.0, 4.0], [1, 2], [1.0, 1.0]), ([8.0], [1], [3.0])]
+
+    def step(given):
+        return loss(tf.RaggedTensor.from_row_lengths(*given[:2]), given[2])
+
+    found = h.runner(2, step)([tuple(map(np.array, shard)) for shard in shards])
+    h.assert_close(found, [[5, 30], [40]])
+
+
+@h.keras_2_only
+def test_making_one_starts_no_device():
+    code = """
+import keras_syncbn, tensorflow as tf
+keras_syncbn.WholeBatchLoss("mse")
+cpu, = tf.config.list_physical_devices("CPU")
+tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+print("devices:", len(tf.config.list_logical_devices("CPU")))
+"""
+    assert "devices: 2" in h.run_python("-c", code)
 
 
 def test_masks_and_sample_weights_are_gathered():

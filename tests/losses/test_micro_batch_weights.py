@@ -15,11 +15,16 @@ KEPT = np.arange(4) < np.array([4] * 7 + [2] + [1] * 8)[:, None]
 Sparse = keras.losses.SparseCategoricalCrossentropy
 
 
-def new_model(masking=False, heads=1):
+def new_model(masking=False, heads=1, activity=None):
     inputs = keras.Input((4, 3))
     x = keras.layers.Masking()(inputs) if masking else inputs
     seeded = map(keras.initializers.GlorotUniform, range(1, 1 + heads))
-    outputs = [keras.layers.Dense(3, None, True, s, kernel_regularizer="l2")(x) for s in seeded]
+    outputs = [
+        keras.layers.Dense(
+            3, None, True, s, kernel_regularizer="l2", activity_regularizer=activity
+        )(x)
+        for s in seeded
+    ]
     return keras.Model(inputs, outputs if heads > 1 else outputs[0])
 
 
@@ -34,6 +39,7 @@ CASES = {
     "mask": ({"masking": True}, "mse", (PADDED, np.sin(X)), 8),
     "two heads, one mask": ({"masking": True, "heads": 2}, ["mse", "mae"], (PADDED, [X, -X]), 8),
     "ignore_class": ({}, Sparse(True, ignore_class=-1), (X, IGNORED), 8),
+    "two heads, one ignored class": ({"heads": 2}, [ignoring, ignoring], (X, [IGNORED] * 2), 8),
     "a function that ignores a class": ({}, ignoring, (X, IGNORED), 8),
     "nothing left": ({}, ignoring, (X, np.where(np.arange(16)[:, None] < 8, -1, LABELS)), 8),
 }
@@ -56,6 +62,36 @@ def test_fit_equals_one_batch(case, replicas):
         model.compile(h.SGD(0.1, gradient_accumulation_steps=2), loss)
     model.fit(x, y, first, **arguments)
     h.assert_close(model.get_weights(), stock.get_weights(), 1e-6)
+
+
+@pytest.mark.parametrize("eagerly", [False, True])
+@pytest.mark.parametrize("other", ["activity", "head"])
+def test_terms_with_other_counts_are_no_further_off_than_stock_accumulation(other, eagerly):
+    options = {"activity": "l2"} if other == "activity" else {"heads": 2}
+    loss, y = (ignoring, IGNORED) if other == "activity" else ([ignoring, "mse"], [IGNORED, X])
+    rows, start, moves = (slice(8), slice(8, None)), new_model(**options).get_weights(), []
+    for part in rows:
+        stock = new_model(**options)
+        stock.compile(keras.optimizers.SGD(0.1), loss, run_eagerly=True)
+        stock.train_on_batch(*tf.nest.map_structure(lambda t, part=part: t[part], (X, y)))
+        moves.append([new - old for new, old in zip(stock.get_weights(), start)])
+    model = ksb.wrap_model(new_model(**options))
+    model.compile(h.SGD(0.1, gradient_accumulation_steps=2), loss, run_eagerly=eagerly)
+    with pytest.warns(ksb.SyncBNWarning, match="several terms.*micro_batch_size"):
+        model.fit(X, y, 8, shuffle=False, verbose=0)
+    h.assert_close(model.get_weights(), [w + (a + b) / 2 for w, a, b in zip(start, *moves)], 1e-6)
+
+
+def test_a_short_micro_batch_counts_less_even_if_the_terms_differ():
+    def weights(steps, rows):
+        model = ksb.wrap_model(new_model(heads=2))
+        model.compile(h.SGD(0.1, gradient_accumulation_steps=steps), [ignoring, "mse"])
+        model.fit(X, [IGNORED, X], rows, shuffle=False, verbose=0)
+        return model.get_weights()
+
+    # The last two rows have 2 of the 38 labels, and the second head counts by the rows.
+    with pytest.warns(ksb.SyncBNWarning, match="several terms"):
+        h.assert_close(weights(2, 14)[2:], weights(None, 16)[2:], 1e-6)
 
 
 def test_each_replica_keeps_its_own_added_losses_while_they_count_positions():

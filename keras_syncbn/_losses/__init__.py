@@ -1,0 +1,1 @@
+"""Makes the losses of the replicas add up to the loss of one device."""

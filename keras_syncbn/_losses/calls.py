@@ -1,0 +1,115 @@
+"""One call of a loss object, which can be run on a replica's own rows or on others."""
+
+import contextlib
+import contextvars
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeAlias
+
+import tensorflow as tf
+
+from keras_syncbn import _compat
+from keras_syncbn._compat import Nest, keras, one_device
+
+Loss: TypeAlias = keras.losses.Loss
+
+
+@dataclasses.dataclass
+class Enclosing:
+    """The loss or metric that is running. Loss objects inside it are merely parts of it."""
+
+    is_metric: bool = False
+    # A `WholeBatchLoss` has run inside it, so all of it needs the whole batch.
+    needs_all_rows: bool = False
+
+
+_enclosing: contextvars.ContextVar[Enclosing | None] = contextvars.ContextVar("loss", default=None)
+
+
+def enclosing() -> Enclosing | None:
+    return _enclosing.get()
+
+
+def is_inside_loss() -> bool:
+    return (outer := _enclosing.get()) is not None and not outer.is_metric
+
+
+def is_inside_metric() -> bool:
+    return (outer := _enclosing.get()) is not None and outer.is_metric
+
+
+@contextlib.contextmanager
+def inside(outer: Enclosing) -> Iterator[None]:
+    token = _enclosing.set(outer)
+    try:
+        yield
+    finally:
+        _enclosing.reset(token)
+
+
+class Result(NamedTuple):
+    """What a loss has returned, and what was seen of it."""
+
+    value: tf.Tensor
+    # A mean divides by the sum of the product of these masks and weights, or else by its rows.
+    counted: list[tf.Tensor]
+    # This is the rank of the values before they were weighted and reduced, if it is known.
+    rank: int | None
+    needs_all_rows: bool
+
+
+class Arguments(NamedTuple):
+    y_true: Nest
+    y_pred: Nest
+    sample_weight: Nest
+
+
+@dataclasses.dataclass(frozen=True)
+class LossCall:
+    """`method` takes the loss and the arguments. By default it calls the loss."""
+
+    loss: Loss
+    arguments: Arguments
+    method: Callable[..., tf.Tensor] = lambda loss, *arguments, **named: loss(*arguments, **named)
+
+    @property
+    def averages(self) -> bool:
+        return self.loss.reduction not in ("sum", "none", None)
+
+    def on(self, arguments: Arguments) -> "LossCall":
+        return dataclasses.replace(self, arguments=arguments)
+
+    def run_as_on_one_device(self) -> Result:
+        with one_device.pretended():
+            return self.run()
+
+    def run(self) -> Result:
+        """Calls the loss, and notes any mask that it makes itself, as for `ignore_class`.
+
+        That mask is on the result of `call`, which the loss shows to nobody. So the caller here is
+        a twin that shares all the loss's attributes, and whose `call` notes its result.
+        """
+        y_true, y_pred, weights = self.arguments
+        twin = object.__new__(_noting_values(self.loss.__class__))
+        twin.__dict__, twin.syncbn_values = vars(self.loss), None
+        with inside(outer := Enclosing()):
+            value = self.method(twin, y_true, y_pred, sample_weight=weights)
+        if value.shape == (0,) and self.loss.reduction not in ("none", None):
+            value = tf.reduce_sum(value)  # Keras 3 leaves an empty loss unreduced.
+        values = twin.syncbn_values
+        counted = [*map(_compat.tensors.mask_of, (y_pred, values))]
+        counted += [weights] if self.loss.reduction == "mean_with_sample_weight" else []
+        counted = [tf.convert_to_tensor(part) for part in counted if part is not None]
+        rank = values.shape.rank if tf.is_tensor(values) else None
+        return Result(value, counted, rank, outer.needs_all_rows)
+
+
+@functools.cache
+def _noting_values(cls: type[Loss]) -> type[Loss]:
+    @_compat.tf_internals.unconverted
+    def call(self: Loss, y_true: Nest, y_pred: Nest) -> tf.Tensor:
+        self.syncbn_values = _compat.models.as_keras_calls(cls.call)(self, y_true, y_pred)
+        return self.syncbn_values
+
+    return type(cls.__name__, (cls,), {"call": call, "__slots__": ("syncbn_values",)})

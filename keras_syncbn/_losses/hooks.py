@@ -1,0 +1,110 @@
+"""Makes a wrapped model's compiled losses and their total those of the whole batch.
+
+Keras would take a plain mean of the replicas' losses. Here each loss sees all replicas' rows,
+unless it treats each row alone. Then each replica counts by its size, which is the number of rows
+or of whatever else the loss averages over. The total is weighted by the rows, so an output's loss
+that averages over something else corrects for that first.
+"""
+
+from collections.abc import Callable
+
+import tensorflow as tf
+
+from keras_syncbn import _collectives, _compat, _step
+from keras_syncbn._compat import Model, Nest
+from keras_syncbn._layer import layer_search
+from keras_syncbn._losses import choosing, parts
+from keras_syncbn._losses.calls import Arguments, Loss, LossCall
+from keras_syncbn._losses.whole_batch_loss import WholeBatchLoss
+from keras_syncbn._sizes import Size
+
+
+class LossHooks:
+    """What `_compat.losses.hook` passes a model's losses through."""
+
+    @staticmethod
+    def total_loss(compute: Callable[[], tf.Tensor], targets: Nest, outputs: Nest) -> tf.Tensor:
+        """Computes the total loss, with a gradient that counts by the replica's rows.
+
+        Keras's own step gets the value as it is, and weights it by the rows when it logs it. A
+        user's step gets the whole batch's value, as on one device.
+        """
+        step = _step.current()
+        # One total may be part of another, as when `compute_loss` calls `compiled_loss`.
+        if (size := step.size) is None or size.is_in_loss:
+            return compute()
+        with size.in_loss(targets, outputs):
+            loss = compute()
+        if step.model is None or loss is None:
+            return loss
+        if size.counts_no_rows() and _has_term_of_rows(step.model, loss, size):
+            size.note_mean([])
+        if size.share is not None:
+            loss = parts.zero_without_rows(loss, size.share)
+            if _is_read_by_user(step.model, loss):
+                loss = parts.summed_over_replicas(loss * tf.cast(size.share, loss.dtype))
+            else:
+                loss = parts.scale_gradient(loss, size.share)
+        weight = size.weight()
+        if weight is not None and weight.keeps_empty:
+            # The optimizer keeps the gradient of a piece that is masked throughout. Only what
+            # comes through the memories belongs in it, and not the piece's own regularizers.
+            loss = parts.scale_gradient(loss, tf.sign(weight.count))
+        return loss
+
+    @staticmethod
+    def output_loss(loss: Loss) -> Callable[..., tf.Tensor]:
+        return OutputLoss(loss)
+
+    @staticmethod
+    def tracker_weight() -> tf.Tensor | None:
+        """Returns what an output's logged loss counts by, or None to leave that to Keras."""
+        size = _step.current().size
+        return size.rows if size and size.share is not None else None
+
+
+class OutputLoss:
+    """Stands for one output's loss in a compiled model."""
+
+    def __init__(self, loss: Loss) -> None:
+        self._loss = loss
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(object.__getattribute__(self, "_loss"), name)
+
+    @_compat.tf_internals.unconverted
+    def __call__(self, y_true: Nest, y_pred: Nest, sample_weight: Nest = None) -> tf.Tensor:
+        if (size := _step.current().size) is None:
+            return self._loss(y_true, y_pred, sample_weight=sample_weight)
+        call = LossCall(self._loss, Arguments(y_true, y_pred, sample_weight))
+        replicas, is_divided_later = (
+            _collectives.replica_count(),
+            _compat.losses.is_divided_later(self._loss),
+        )
+        if type(self._loss) is WholeBatchLoss:
+            call = LossCall(self._loss.loss, call.arguments)
+            parts.warn_if_accumulated(call.loss)
+            part = parts.of_all_rows(call)
+        elif (way := choosing.way_of(call, is_compiled=True)) is not choosing.Way.AS_IT_IS:
+            part = choosing.take(call, way, size)
+        else:
+            # Its mean is one replica's part already, so the division below must leave it as it is.
+            result = call.run()
+            factor = replicas if call.averages and not is_divided_later else 1
+            part = parts.Part(result._replace(value=result.value * factor), has_all_rows=False)
+        value = parts.as_term_of_total(call, part, size)
+        return value if replicas == 1 or is_divided_later else value / replicas
+
+
+def _is_read_by_user(model: Model, loss: tf.Tensor) -> bool:
+    if loss.shape.rank != 0 or not _collectives.can_communicate():
+        return False
+    return not _compat.losses.keras_asks_for_total(model._syncbn_base)
+
+
+def _has_term_of_rows(model: Model, total: tf.Tensor, size: Size) -> bool:
+    """Whether the total reads the batch by any other way than the losses that were noted."""
+    if not tf.executing_eagerly():
+        return _compat.graphs.reads_data(total, except_through=size.values)
+    has_own_total = model._syncbn_base.compute_loss is not _compat.keras.Model.compute_loss
+    return has_own_total or any(map(_compat.models.added_losses, layer_search.all_layers(model)))

@@ -1,0 +1,70 @@
+"""Traces a user's loss in a graph that never runs, to see what it does."""
+
+import dataclasses
+import weakref
+
+import tensorflow as tf
+
+from keras_syncbn import _compat
+from keras_syncbn._compat import graphs, one_device, tf_internals
+from keras_syncbn._losses.calls import Loss, LossCall
+
+
+@dataclasses.dataclass
+class Trial:
+    """What a loss did with one replica's rows, as far as it got."""
+
+    has_finished: bool = False
+    # It has communicated, or has asked for the number of replicas.
+    knows_replicas: bool = False
+    holds_whole_batch_loss: bool = False
+    # It has returned one number, and not one for each row.
+    is_reduced: bool = False
+    # This names a tensor with the replica's rows that it has read, and that is no argument.
+    other_rows: str | None = None
+
+
+_trials: weakref.WeakKeyDictionary[Loss, Trial] = weakref.WeakKeyDictionary()
+
+
+def of(call: LossCall) -> Trial:
+    """Returns the trial of this loss, which is made at its first call."""
+    if call.loss not in _trials:
+        _trials[call.loss] = _made(call)
+    return _trials[call.loss]
+
+
+def _made(call: LossCall) -> Trial:
+    trial = Trial()
+
+    def note_question() -> None:
+        trial.knows_replicas = True
+
+    def run() -> None:
+        with _compat.models.autograph_as_in_fit(), one_device.noting_questions(note_question):
+            result = call.run()
+        trial.is_reduced, trial.holds_whole_batch_loss = result.rank == 0, result.needs_all_rows
+
+    try:
+        with graphs.separate_traces():
+            graph = tf.function(run, autograph=False).get_concrete_function().graph
+    except Exception as error:
+        # The loss may run only eagerly, or only on the whole batch. If it is just wrong, its real
+        # call raises the same error.
+        trial.knows_replicas |= tf_internals.is_refused_merge(error)
+        return trial
+    trial.has_finished, trial.other_rows = True, _other_rows(call, graph)
+    trial.knows_replicas |= any(op.type.startswith("Collective") for op in graph.get_operations())
+    return trial
+
+
+def _other_rows(call: LossCall, graph: tf.Graph) -> str | None:
+    marks = list(map(_compat.tensors.marks_of, tf.nest.flatten(call.arguments)))
+    given = tf_internals.tensors_among((call.arguments, marks))
+    outputs = tf_internals.tensors_among(call.arguments.y_pred)
+    rows = {None, *(output.shape[0] for output in outputs if output.shape.rank)}
+    for tensor in graph.external_captures:
+        has_rows = tf.is_symbolic_tensor(tensor) and tensor.shape.rank and tensor.shape[0] in rows
+        if has_rows and not any(tensor is argument for argument in given):
+            return tensor.name
+    return None

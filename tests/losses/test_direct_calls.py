@@ -1,0 +1,122 @@
+"""A loss object that a user's step or layer calls itself gives one device's update and logs."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import keras_syncbn as ksb
+from tests.helpers import harness as h
+from tests.helpers.harness import keras
+from tests.helpers.mixing_losses import dice
+
+layers, Mse = keras.layers, keras.losses.MeanSquaredError
+X = np.concatenate(h.pieces([(5, 3)] * 2)) / 4
+Y = np.abs(np.sin(X[:, :2]))
+
+
+class Reduced(keras.losses.Loss):
+    """Returns one number, which Keras 3 does not divide by the number of replicas."""
+
+    def call(self, y_true, y_pred):
+        return tf.reduce_mean(tf.abs(y_true - y_pred))
+
+
+class Adding(layers.Layer):
+    def __init__(self, loss):
+        super().__init__()
+        self.adds = loss
+
+    def call(self, x):
+        self.add_loss(0.5 * self.adds(tf.ones_like(x), x))
+        return x
+
+
+def fitted(replicas, loss_of=None, last=(), total_of=None, rows=9):
+    """Trains on 9 rows and then on 1. Returns the weights and each batch's logged loss."""
+
+    class Model(keras.Sequential):
+        def train_step(self, data):
+            with tf.GradientTape() as tape:
+                loss = loss_of(self, data[1], self(data[0], training=True))
+            self.optimizer.apply_gradients(zip(tape.gradient(loss, self.weights), self.weights))
+            return {"own": loss}
+
+        def compute_loss(self, x=None, y=None, y_pred=None, *args, **kwargs):
+            total = super().compute_loss(x, y, y_pred, *args, **kwargs)
+            return total + total_of(y, y_pred) if total_of else total
+
+    if loss_of is None:
+        del Model.train_step
+    with h.scope(replicas):
+        dense = layers.Dense(2, "sigmoid", kernel_initializer=keras.initializers.GlorotUniform(1))
+        model = Model([keras.Input((3,)), dense, *map(Adding, last)])
+        (ksb.prepare(model) if replicas else model).compile(keras.optimizers.SGD(0.5), "mae")
+    seen = []
+    note = keras.callbacks.LambdaCallback(
+        on_batch_end=lambda _, logs: seen.append(logs.get("own", 0))
+    )
+    model.fit(X, Y, rows, shuffle=False, verbose=0, callbacks=[note])
+    return [*model.get_weights(), seen]
+
+
+def in_own_function(loss):
+    traced = tf.function(lambda y, p: loss(y, p))
+    return lambda _, y, p: traced(y, p)
+
+
+STEPS = {
+    "mean": lambda _, y, p: Mse()(y, p),
+    "root of a sum": lambda _, y, p: tf.sqrt(
+        Mse()(y, p) + Mse()(tf.concat([y, y], 0), tf.concat([p, -p], 0))
+    ),
+    "ignored labels": lambda _, y, p: keras.losses.SparseCategoricalCrossentropy(ignore_class=-1)(
+        tf.where(y[:, 0] > 0.3, 1, -1), p
+    ),
+    "one number": lambda _, y, p: Reduced()(y, p),
+    "whole batch": lambda _, y, p: ksb.WholeBatchLoss(dice)(y, p) + Mse()(y, p),
+    "compute_loss": lambda model, y, p: model.compute_loss(None, y, p),
+}
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_in_a_step(step):
+    rows = 10 if step == "ignored labels" else 9
+    h.assert_close(fitted(2, STEPS[step], rows=rows), fitted(0, STEPS[step], rows=rows))
+
+
+def test_in_a_function_of_the_steps_own():
+    shared, stock = in_own_function(Mse()), fitted(0, STEPS["mean"])
+    for _ in range(2):
+        h.assert_close(fitted(2, shared)[:2], stock[:2])
+
+
+@h.keras_3_only
+def test_one_that_may_mix_rows_warns_where_it_cannot_be_gathered():
+    with pytest.warns(ksb.SyncBNWarning, match="cannot communicate"):
+        fitted(2, in_own_function(Reduced(reduction="sum_over_batch_size")))
+
+
+@pytest.mark.parametrize(
+    "step",
+    [None, STEPS["compute_loss"], lambda model, y, p: tf.add_n(model.losses)],
+    ids=["keras", "compute_loss", "by hand"],
+)
+def test_in_a_layer(step):
+    # Keras 2 refuses a mean while it builds the model in the strategy's scope.
+    added = [ksb.WholeBatchLoss(dice), *[Mse()] * h.KERAS_3]
+    h.assert_close(fitted(2, step, added), fitted(0, step, added))
+
+
+def test_in_compute_loss():
+    def total_of(y, p):
+        return Mse()(y, p) + ksb.WholeBatchLoss(dice)(y, p)
+
+    h.assert_close(fitted(2, total_of=total_of), fitted(0, total_of=total_of))
+
+
+def test_a_step_that_sums_and_divides_by_itself_is_left_alone():
+    def step(_, y, p):
+        summed, by_row = Mse(reduction="sum")(y, p), Mse(reduction="none")(y, p)
+        return (summed + tf.reduce_sum(by_row)) / 9
+
+    h.assert_close(fitted(2, step)[:2], fitted(0, step)[:2])
