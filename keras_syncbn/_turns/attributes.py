@@ -29,6 +29,13 @@ class Kept(NamedTuple):
         is_same = vars(self.layer).get(self.name) is self.value
         return is_same and self.current_tensors() == self.tensors
 
+    def take_out(self) -> None:
+        """Removes the contents from the list."""
+        gone = set(map(id, self.contents or ()))
+        rest = [entry for entry in self.value if id(entry) not in gone]
+        del self.value[:]
+        self.value.extend(rest)
+
     def put_back(self) -> None:
         vars(self.layer)[self.name] = self.value
         if self.tensors and self.current_tensors() != self.tensors:
@@ -62,6 +69,21 @@ def kept_on(layers: Iterable[Layer]) -> Attributes:
                 copy = list if isinstance(value, list) else dict
                 contents = copy(value) if is_container else None
                 found[id(layer), name] = Kept(layer, name, value, contents, tensors or frozenset())
+    return found
+
+
+def appended(at_start: Attributes, earlier: Attributes) -> Attributes:
+    """Returns the tensors that lists have got at their ends, in this turn or an earlier one."""
+    found = {}
+    for key, kept in at_start.items():
+        if not isinstance(kept.contents, list) or vars(kept.layer).get(kept.name) is not kept.value:
+            continue
+        old, now = list(map(id, kept.contents)), list(kept.value)
+        own = set(map(id, earlier[key].contents or ())) if key in earlier else set()
+        if old and list(map(id, now[: len(old)])) == old:
+            own.update(id(entry) for entry in now[len(old) :] if _serials(entry))
+        if contents := [entry for entry in now if id(entry) in own]:
+            found[key] = kept._replace(contents=contents)
     return found
 
 

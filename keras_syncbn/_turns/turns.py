@@ -81,6 +81,8 @@ class _Replica:
     borrowed: Attributes = dataclasses.field(default_factory=dict)
     # It has given these attributes a value without tensors, such as None, while another waited.
     cleared: Attributes = dataclasses.field(default_factory=dict)
+    # It has appended these contents to lists. An earlier replica does not see them in its turn.
+    appended: Attributes = dataclasses.field(default_factory=dict)
     is_waiting: bool = False
 
 
@@ -176,6 +178,8 @@ class _Run:
         changed = {
             k: kept for k, kept in now.items() if k not in before or not before[k].is_current()
         }
+        if place:
+            replica.appended = attributes.appended(before, replica.appended)
         replica.own = {key: kept for key, kept in replica.own.items() if key in now}
         self._give(place, changed)
         replica.borrowed = {
@@ -195,6 +199,11 @@ class _Run:
         replica = self._replicas[place]
         for key, layer in self._layers.items():
             _compat.layers.shared_losses(layer)[:] = replica.losses.get(key, ())
+        for later in self._replicas[place:]:
+            for kept in later.appended.values():
+                kept.take_out()
+        for kept in replica.appended.values():
+            kept.value.extend(kept.contents)
         for name, kept in list(replica.own.items()):
             # An attribute that another replica has built on, such as a total, is shared by intent.
             shared = kept.tensors & self._read_by_others or kept.tensors & kept.current_tensors()

@@ -171,14 +171,16 @@ class SummedFromZero(FilledLater):
 
 
 @pytest.mark.parametrize("eagerly", EAGERLY)
-@pytest.mark.parametrize("cls", [Keeping, InNewDict, InClearedList, FilledLater, SummedFromZero])
+@pytest.mark.parametrize(
+    "cls", [Keeping, InNewDict, InClearedList, OnStack, FilledLater, SummedFromZero]
+)
 def test_a_tensor_on_self_stays_its_replicas_own(cls, eagerly):
     found = one_update(lambda: [unit(), Norm()], {"synchronized": True}, eagerly, cls)
     h.assert_close(found, [5, 10])
 
 
 @pytest.mark.parametrize("eagerly", EAGERLY)
-@pytest.mark.parametrize("cls", [Outside, OnStack, OnlyIfUnset])
+@pytest.mark.parametrize("cls", [Outside, OnlyIfUnset])
 def test_a_tensor_that_cannot_be_kept_apart_is_named(cls, eagerly):
     with pytest.raises(ValueError, match=r"(?s)read the tensor .* another replica.*`add_loss`"):
         one_update(lambda: [unit(), Norm()], {"synchronized": True}, eagerly, cls)
@@ -218,7 +220,7 @@ class AfterTheLoss(OnStack):
 
 
 @pytest.mark.parametrize("eagerly", EAGERLY)
-def test_a_plain_prepare_adds_no_turn_between_the_call_and_the_loss(eagerly):
+def test_a_gathered_loss_leaves_each_replica_what_it_has_appended(eagerly):
     _, gradient = one_update(lambda: [unit(), None], {}, eagerly, AfterTheLoss)
     h.assert_close([gradient], [10])
 
