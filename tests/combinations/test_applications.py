@@ -1,6 +1,5 @@
 """Fusing and recomputing on Keras's own architectures."""
 
-import numpy as np
 import pytest
 import tensorflow as tf
 
@@ -24,37 +23,35 @@ RECOMPUTED = ["ResNet50", "MobileNetV2", "EfficientNetB0", "DenseNet121"] if h.K
 def test_a_traced_step_equals_the_stock_model(name, fused):
     # These networks amplify float32's rounding so much that it would hide a fault.
     keras.mixed_precision.set_global_policy("float64")
-    model = getattr(keras.applications, name)(
-        weights=None, include_top=False, input_shape=(32, 32, 3)
-    )
+    model = getattr(keras.applications, name)(weights=None, input_shape=(32, 32, 3), classes=5)
     for layer in model.layers:
-        if isinstance(layer, keras.layers.Dropout):
-            layer.rate = 0.0
-    (x,) = map(tf.constant, h.pieces([(3, 32, 32, 3)], "float64"))
+        if isinstance(layer, keras.layers.Dropout) and not h.KERAS_3:
+            layer.rate = 0.0  # Keras 2 cannot draw the same numbers twice.
+    data = h.pieces([(3, 32, 32, 3)] * (2 if name == "EfficientNetB0" else 1), "float64")
+    start = [(variable, variable.numpy()) for variable in model.variables]
 
-    def step(weights):
+    def gradients(x):
         with tf.GradientTape() as tape:
             y = model(x, training=True)
-            loss = tf.reduce_mean(tf.sin(y))
-        return y, *tape.gradient(loss, weights)
+            loss = -tf.reduce_mean(tf.math.log(y[:, 0]))
+        return y, tape.gradient(loss, model.trainable_weights)
 
-    def traced():
-        """The pseudo-gradients come last."""
-        statistics = list(filter(ksb.is_statistic, model.trainable_weights))
-        return tf.function(lambda: step(weights + statistics), autograph=False)()
+    def train(step, optimizer):
+        """Returns each update's outputs and true gradients, and then the weights and statistics."""
+        found = []
+        for x in data:
+            y, each = step(tf.constant(x))
+            pairs = list(zip(each, model.trainable_weights))
+            optimizer.apply_gradients(pairs)
+            found += [y, *(gradient for gradient, weight in pairs if not ksb.is_statistic(weight))]
+        return found + [weight.numpy() for weight in ksb.stock_weights(model)]
 
-    weights = model.trainable_weights
-    expected = step(weights)
-    ksb.convert(model, fuse=True)
-    found = traced()
-    h.assert_close(found[: len(expected)], expected, 1e-6)
+    expected = train(gradients, keras.optimizers.SGD(2.0**-20))
+    for variable, value in start:
+        variable.assign(value)
+    ksb.convert(model, fuse=True, unbiased=False, recompute=name in RECOMPUTED)
+    with copied() as kinds:
+        found = train(tf.function(gradients, autograph=False), h.SGD(2.0**-20))
+    h.assert_close(found, expected, 1e-6)
     assert name not in FUSED or len(fused) == FUSED[name]
-    if name in RECOMPUTED:
-        ksb.convert(model, recompute=True)
-        with copied() as kinds:
-            again = traced()
-        assert len(kinds()) > 100
-        h.assert_close(again[: len(expected)], found[: len(expected)], 1e-9)
-        # The pseudo-gradients are tiny, so they are compared in their own unit.
-        for ours, plain in zip(again[len(expected) :], found[len(expected) :], strict=True):
-            np.testing.assert_allclose(2.0**72 * ours, 2.0**72 * plain, rtol=1e-9, atol=1e-9)
+    assert name not in RECOMPUTED or len(kinds()) > 100
