@@ -13,6 +13,7 @@ SECTIONS = {
     "step": "steps.whole_steps",
     "synchronized": "steps.synchronized_steps",
     "jit": "steps.compiled_fit",
+    "gathering": "gathering.compare",
     "profile": "steps.profile",
     "accumulation": "steps.accumulation",
     "update": "steps.statistics_update",
