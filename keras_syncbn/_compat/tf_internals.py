@@ -151,18 +151,18 @@ def guard_merges(replica: tf.distribute.ReplicaContext, guard: Callable[..., Any
     replica._merge_call = functools.partial(guard, replica._merge_call)
 
 
-def watch_ops_of_thread(watch: Callable[[list[tf.Tensor]], None]) -> None:
-    """Shows `watch` the inputs of each op that the calling thread runs or traces from now on."""
+def watch_ops_of_thread(watch: Callable[[str, Any, Any], None]) -> None:
+    """Shows `watch` the type, inputs and outputs of each op that this thread runs or traces."""
     # The list is replaced, because a replica's thread shares it with the thread that started it.
     state = context.context()._thread_local_data
     state.op_callbacks = [*state.op_callbacks, _Watcher(watch)]
 
 
 class _Watcher(NamedTuple):
-    watch: Callable[[list[tf.Tensor]], None]
+    watch: Callable[[str, Any, Any], None]
 
     def __call__(self, kind: str, inputs: Any, attrs: Any, outputs: Any, *_: Any, **__: Any) -> Any:
-        self.watch(tensors_among(list(inputs)))
+        self.watch(kind, inputs, outputs)
         # TensorFlow passes a tuple, and makes the result the op's own. `tf.split` returns a list.
         return list(outputs)
 

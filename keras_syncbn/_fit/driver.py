@@ -23,7 +23,7 @@ from keras_syncbn import _compat, _replicas, _step
 from keras_syncbn._compat import Batches, Model, Nest, tf_internals
 from keras_syncbn._fit import compiled_calls, frozen_layers, results, whole_metrics
 from keras_syncbn._fit.upkeep import Upkeep, our_layers, updaters_of
-from keras_syncbn._losses import shares
+from keras_syncbn._losses import reporting, shares
 from keras_syncbn._losses.joining import needs_a_call_for_each_batch
 from keras_syncbn._sizes import Size
 from keras_syncbn._statistics import waiting
@@ -167,7 +167,10 @@ def run_step(model: Model, kind: Kind, own_step: Callable[[Nest], Nest], data: N
             stack.enter_context(shares.told(step.size))
         # At the end, the layers that no optimizer has taken move their statistics themselves.
         stack.enter_context(waiting.until_end())
-        return checked_results(own_step(data))
+        returned = checked_results(own_step(data))
+        if has_keras_steps or outer.model or not isinstance(returned, dict):
+            return returned
+        return {name: reporting.whole(value) for name, value in returned.items()}
 
 
 def _has_memory(model: Model) -> bool:

@@ -1,8 +1,7 @@
 """Sees the loss objects that a user's code calls itself, in a step, a layer or a metric.
 
-In a wrapped model's step, such a loss has the value that it has on one device, and the gradient of
-this replica's part. So whatever the step computes or logs from it is right too. Keras's `Loss` and
-`MeanMetricWrapper` are wrapped for this when the package is imported.
+In a wrapped model's step, such a loss returns this replica's part of the whole batch's loss.
+Keras's `Loss` and `MeanMetricWrapper` are wrapped for this when the package is imported.
 """
 
 from collections.abc import Callable
@@ -13,7 +12,7 @@ import tensorflow as tf
 from keras_syncbn import _collectives, _compat, _step, _warnings
 from keras_syncbn._compat import Nest, keras, tf_internals
 from keras_syncbn._layer.gradients import with_gradient
-from keras_syncbn._losses import calls, choosing, parts, shares
+from keras_syncbn._losses import calls, choosing, parts, reporting, shares
 from keras_syncbn._losses.calls import Arguments, Loss, LossCall
 from keras_syncbn._losses.choosing import Way
 from keras_syncbn._losses.parts import Part
@@ -79,28 +78,34 @@ def value_in_step(call: LossCall, part: Part, size: Size) -> tf.Tensor:
     replicas, communicates = _collectives.replica_count(), _collectives.can_communicate()
     if size.is_in_loss and communicates and not calls.is_inside_metric():
         # Keras takes the result of `compute_loss` for one replica's part.
-        return parts.as_term_of_total(call, part, size) / replicas
+        return reporting.as_part(parts.as_term_of_total(call, part, size) / replicas, size.share)
     counted = part.result.counted if communicates else []
     share = size.note_mean(counted, part.has_all_rows) if counted else None
     size.note_mean([])  # The step may add terms of its own.
     if replicas == 1:
         return part.value
     is_in_layer, model = _compat.layers.is_in_call(), _step.current().model
-    goes_into_total = is_in_layer and model and _compat.models.has_keras_steps(model._syncbn_base)
+    # A metric takes a mean of what it gets. So does Keras's own step, with a layer's losses.
+    is_averaged = calls.is_inside_metric() or (
+        is_in_layer and model is not None and _compat.models.has_keras_steps(model._syncbn_base)
+    )
+    if not communicates:
+        return (
+            part.value
+            if is_averaged
+            else parts.weighted(part.value, shares.in_inner_graph(size) / replicas)
+        )
     if part.has_all_rows:
-        whole = parts.scale_gradient(part.value, 1 / replicas)
-    elif communicates:
-        rows = _compat.tensors.count_rows(call.arguments.y_pred, default=size.rows)
-        share = share_and_total(rows)[0] if share is None else share
-        whole = parts.summed_over_replicas(parts.weighted(part.value, share / replicas))
-    elif goes_into_total:
-        return part.value
-    else:
-        return parts.scale_gradient(part.value, shares.in_inner_graph(size) / replicas)
-    return _for_add_loss(whole, part, size) if is_in_layer else whole
+        share = 1.0
+    elif share is None:
+        share, _ = share_and_total(_compat.tensors.count_rows(call.arguments.y_pred, size.rows))
+    own = parts.weighted(part.value, share / replicas)
+    own = parts.summed_over_replicas(own) if is_averaged else own
+    own = _for_add_loss(own, part, size) if is_in_layer else own
+    return own if is_averaged else reporting.as_part(own)
 
 
-def _for_add_loss(whole: tf.Tensor, part: Part, size: Size) -> tf.Tensor:
+def _for_add_loss(loss: tf.Tensor, part: Part, size: Size) -> tf.Tensor:
     """Keeps a layer's loss from being divided a second time, if it goes into `compute_loss`."""
     totals, replicas = size.totals, float(_collectives.replica_count())
 
@@ -110,7 +115,7 @@ def _for_add_loss(whole: tf.Tensor, part: Part, size: Size) -> tf.Tensor:
         factor = tf.math.divide_no_nan(replicas, 1.0 if part.has_all_rows else size.share)
         return dy * tf.cast(factor, dy.dtype)
 
-    return with_gradient(whole, [whole], backward)
+    return with_gradient(loss, [loss], backward)
 
 
 def _around_metric(update: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

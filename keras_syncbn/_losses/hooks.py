@@ -13,7 +13,7 @@ import tensorflow as tf
 from keras_syncbn import _collectives, _compat, _step
 from keras_syncbn._compat import Model, Nest
 from keras_syncbn._layer import layer_search
-from keras_syncbn._losses import choosing, parts
+from keras_syncbn._losses import choosing, parts, reporting
 from keras_syncbn._losses.calls import Arguments, Loss, LossCall
 from keras_syncbn._losses.whole_batch_loss import WholeBatchLoss
 from keras_syncbn._sizes import Size
@@ -27,7 +27,7 @@ class LossHooks:
         """Computes the total loss, with a gradient that counts by the replica's rows.
 
         Keras's own step gets the value as it is, and weights it by the rows when it logs it. A
-        user's step gets the whole batch's value, as on one device.
+        user's step gets this replica's part of the whole batch's value.
         """
         step = _step.current()
         # One total may be part of another, as when `compute_loss` calls `compiled_loss`.
@@ -39,18 +39,19 @@ class LossHooks:
             return loss
         if size.counts_no_rows() and _has_term_of_rows(step.model, loss, size):
             size.note_mean([])
-        if size.share is not None:
-            loss = parts.zero_without_rows(loss, size.share)
-            if _is_read_by_user(step.model, loss):
-                loss = parts.summed_over_replicas(loss * tf.cast(size.share, loss.dtype))
-            else:
-                loss = parts.scale_gradient(loss, size.share)
+        is_part = size.share is not None and not _compat.losses.keras_asks_for_total(
+            step.model._syncbn_base
+        )
+        if is_part:
+            loss = parts.weighted(loss, size.share)
+        elif size.share is not None:
+            loss = parts.scale_gradient(parts.zero_without_rows(loss, size.share), size.share)
         weight = size.weight()
         if weight is not None and weight.keeps_empty:
             # The optimizer keeps the gradient of a piece that is masked throughout. Only what
             # comes through the memories belongs in it, and not the piece's own regularizers.
             loss = parts.scale_gradient(loss, tf.sign(weight.count))
-        return loss
+        return reporting.as_part(loss) if is_part else loss
 
     @staticmethod
     def output_loss(loss: Loss) -> Callable[..., tf.Tensor]:
@@ -94,12 +95,6 @@ class OutputLoss:
             part = parts.Part(result._replace(value=result.value * factor), has_all_rows=False)
         value = parts.as_term_of_total(call, part, size)
         return value if replicas == 1 or is_divided_later else value / replicas
-
-
-def _is_read_by_user(model: Model, loss: tf.Tensor) -> bool:
-    if loss.shape.rank != 0 or not _collectives.can_communicate():
-        return False
-    return not _compat.losses.keras_asks_for_total(model._syncbn_base)
 
 
 def _has_term_of_rows(model: Model, total: tf.Tensor, size: Size) -> bool:

@@ -15,9 +15,9 @@ class WholeBatchLoss(keras.losses.Loss):
     layer or a metric computes itself, and for your own loop. It gathers the targets, outputs, masks
     and sample weights of all replicas, which may have any numbers of rows.
 
-    The replicas' gradients add up to those of one device. In a wrapped model's step and as a
-    metric, its value is the whole loss. In your own loop and in `compute_loss`, each replica
-    returns an equal part of it. A loss that is not reduced returns the replica's rows.
+    Each replica returns an equal part of the whole loss, so their values and their gradients add
+    up to those of one device. As a metric, in a larger loss and in a wrapped model's logs, it
+    counts whole. A loss that is not reduced returns the replica's rows.
 
     It cannot reach across accumulated batches, and warns once if the optimizer accumulates.
 

@@ -251,9 +251,11 @@ class _Run:
             self._read_by_others.add(serial)
 
 
-def _check_reads(run: weakref.ref[_Run], place: int, tensors: Sequence[tf.Tensor]) -> None:
+def _check_reads(
+    run: weakref.ref[_Run], place: int, kind: str, inputs: Nest, outputs: Nest
+) -> None:
     if alive := run():
-        alive.check_reads(place, tensors)
+        alive.check_reads(place, tf_internals.tensors_among(list(inputs)))
 
 
 def _is_optimizers_own(tensor: tf.Tensor) -> bool:

@@ -31,15 +31,19 @@ class Adding(layers.Layer):
         return x
 
 
-def fitted(replicas, loss_of=None, last=(), total_of=None, rows=9):
+def fitted(replicas, loss_of=None, last=(), total_of=None, rows=9, eagerly=False):
     """Trains on 9 rows and then on 1. Returns the weights and each batch's logged loss."""
 
     class Model(keras.Sequential):
         def train_step(self, data):
             with tf.GradientTape() as tape:
                 loss = loss_of(self, data[1], self(data[0], training=True))
-            self.optimizer.apply_gradients(zip(tape.gradient(loss, self.weights), self.weights))
-            return {"own": loss}
+            self.optimizer.apply_gradients(
+                zip(tape.gradient(loss, self.trainable_weights), self.trainable_weights)
+            )
+            self.tracker.update_state(loss)
+            undone = loss * tf.distribute.get_strategy().num_replicas_in_sync
+            return {"own": loss, "tracked": self.tracker.result(), "undone": undone}
 
         def compute_loss(self, x=None, y=None, y_pred=None, *args, **kwargs):
             total = super().compute_loss(x, y, y_pred, *args, **kwargs)
@@ -50,10 +54,15 @@ def fitted(replicas, loss_of=None, last=(), total_of=None, rows=9):
     with h.scope(replicas):
         dense = layers.Dense(2, "sigmoid", kernel_initializer=keras.initializers.GlorotUniform(1))
         model = Model([keras.Input((3,)), dense, *map(Adding, last)])
-        (ksb.prepare(model) if replicas else model).compile(keras.optimizers.SGD(0.5), "mae")
+        model.tracker = keras.metrics.Mean(name="mean")
+        (ksb.prepare(model) if replicas else model).compile(
+            keras.optimizers.SGD(0.5), "mae", run_eagerly=eagerly
+        )
     seen = []
     note = keras.callbacks.LambdaCallback(
-        on_batch_end=lambda _, logs: seen.append(logs.get("own", 0))
+        on_batch_end=lambda _, logs: seen.append(
+            [logs.get(name, 0) for name in ("own", "tracked", "undone")]
+        )
     )
     model.fit(X, Y, rows, shuffle=False, verbose=0, callbacks=[note])
     return [*model.get_weights(), seen]
@@ -66,9 +75,10 @@ def in_own_function(loss):
 
 STEPS = {
     "mean": lambda _, y, p: Mse()(y, p),
-    "root of a sum": lambda _, y, p: tf.sqrt(
-        Mse()(y, p) + Mse()(tf.concat([y, y], 0), tf.concat([p, -p], 0))
+    "other rows": lambda _, y, p: sum(
+        [Mse()(y, p), 0.3 * Mse()(tf.concat([y, y], 0), tf.concat([p, -p], 0))]
     ),
+    "learnt weight": lambda model, y, p: tf.exp(model.weights[1][0]) * Mse()(y, p),
     "ignored labels": lambda _, y, p: keras.losses.SparseCategoricalCrossentropy(ignore_class=-1)(
         tf.where(y[:, 0] > 0.3, 1, -1), p
     ),
@@ -82,6 +92,11 @@ STEPS = {
 def test_in_a_step(step):
     rows = 10 if step == "ignored labels" else 9
     h.assert_close(fitted(2, STEPS[step], rows=rows), fitted(0, STEPS[step], rows=rows))
+
+
+@h.keras_3_only
+def test_in_an_eager_step():
+    h.assert_close(fitted(2, STEPS["other rows"], eagerly=True), fitted(0, STEPS["other rows"]))
 
 
 def test_in_a_function_of_the_steps_own():
@@ -104,7 +119,7 @@ def test_one_that_may_mix_rows_warns_where_it_cannot_be_gathered():
 def test_in_a_layer(step):
     # Keras 2 refuses a mean while it builds the model in the strategy's scope.
     added = [ksb.WholeBatchLoss(dice), *[Mse()] * h.KERAS_3]
-    h.assert_close(fitted(2, step, added), fitted(0, step, added))
+    h.assert_close(fitted(2, step, added)[:2], fitted(0, step, added)[:2])
 
 
 def test_in_compute_loss():

@@ -1,0 +1,82 @@
+"""Reports the whole batch's loss where a step logs or tracks one replica's part of it.
+
+A step must get the part, because the optimizer sums the replicas' gradients of whatever it makes
+of that. So each part is marked, and so are sums and multiples of parts.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from keras_syncbn import _collectives
+from keras_syncbn._compat import Nest, keras, tf_internals
+from keras_syncbn._patching import wrap_for_good
+
+_SUMS = "Add", "AddN", "AddV2", "Cast", "Identity", "Mean", "Neg", "Pack", "Sub", "Sum"
+
+
+class _Mark(NamedTuple):
+    """The whole value is the sum over the replicas of the tensor, times `share` over `divisor`."""
+
+    share: tf.Tensor | None
+    divisor: int = 1
+
+
+def as_part(tensor: tf.Tensor, share: tf.Tensor | None = None) -> tf.Tensor:
+    """Marks a tensor whose sum over the replicas, each times its `share`, is the whole loss."""
+    if _collectives.replica_count() > 1 and tensor.shape.rank == 0:
+        context = tf.distribute.get_replica_context()
+        if not hasattr(context, "_syncbn_follows_parts"):
+            context._syncbn_follows_parts = True
+            tf_internals.watch_ops_of_thread(_pass_mark_on)
+        tensor._syncbn_part = _Mark(share)
+    return tensor
+
+
+def whole(value: Nest) -> Nest:
+    """Returns the whole loss for a part, and anything else as it is."""
+    mark = _mark_of(value)
+    if mark is None or _collectives.replica_count() == 1 or not _collectives.can_communicate():
+        return value
+    own = tf.cast(tf.stop_gradient(value), tf.float64)
+    own = own if mark.share is None else own * tf.cast(mark.share, tf.float64)
+    return tf.cast(_collectives.sum_on_host(own) / mark.divisor, value.dtype)
+
+
+def _mark_of(value: object) -> _Mark | None:
+    return getattr(value, "_syncbn_part", None)
+
+
+def _pass_mark_on(kind: str, inputs: Sequence[Any], outputs: Sequence[tf.Tensor]) -> None:
+    if kind in _SUMS:
+        terms = tf.nest.flatten(inputs[:1] if kind in ("Mean", "Sum") else inputs)
+        # Python's `sum` begins with a 0.
+        marks = [_mark_of(term) for term in terms if _mark_of(term) or not _is_constant(term, 0)]
+        first = marks[0] if marks else None
+        if first and all(
+            m and m.share is first.share and m.divisor == first.divisor for m in marks
+        ):
+            outputs[0]._syncbn_part = first
+    elif kind in ("Mul", "RealDiv"):
+        part, factor = inputs if kind == "RealDiv" or _mark_of(inputs[0]) else inputs[::-1]
+        if (mark := _mark_of(part)) and not _mark_of(factor) and outputs[0].shape == part.shape:
+            # A step that multiplies by the number of replicas means to undo the division.
+            replicas = _collectives.replica_count()
+            undoes = kind == "Mul" and mark.divisor == 1 and _is_constant(factor, replicas)
+            outputs[0]._syncbn_part = mark._replace(divisor=replicas) if undoes else mark
+
+
+def _is_constant(value: Any, number: int) -> bool:
+    if tf.is_tensor(value) and value.shape.rank != 0:
+        return False
+    known = tf.get_static_value(value)
+    return known is not None and np.array_equal(known, number)
+
+
+def _tracking(update: Callable[..., Any], metric: Any, *args: Any, **kwargs: Any) -> Any:
+    return update(metric, *map(whole, args), **{name: whole(v) for name, v in kwargs.items()})
+
+
+wrap_for_good(keras.metrics.Mean, "update_state", tf_internals.unconverted(_tracking))
