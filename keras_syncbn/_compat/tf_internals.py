@@ -151,6 +151,12 @@ def guard_merges(replica: tf.distribute.ReplicaContext, guard: Callable[..., Any
     replica._merge_call = functools.partial(guard, replica._merge_call)
 
 
+def is_cached_constant(tensor: tf.Tensor) -> bool:
+    """Whether TensorFlow keeps this tensor for the eager gradients of all threads."""
+    caches = context.context().ones_rank_cache(), context.context().zeros_cache()
+    return any(tensor is kept for cache in caches for kept in cache._data.values())
+
+
 def watch_ops_of_thread(watch: Callable[[str, Any, Any], None]) -> None:
     """Shows `watch` the type, inputs and outputs of each op that this thread runs or traces."""
     # The list is replaced, because a replica's thread shares it with the thread that started it.

@@ -242,6 +242,8 @@ class _Run:
                 continue
             if owner < place and serial not in self._keepers:
                 continue  # TensorFlow shares what the first replica has made, such as constants.
+            if tf_internals.is_cached_constant(tensor):
+                continue
             everything = attributes.kept_on(self._users_layers).values()
             holders = [kept for kept in everything if serial in kept.tensors]
             beside_own = any(place in map(self._owner, kept.tensors) for kept in holders)

@@ -268,3 +268,17 @@ def test_a_tensor_array_in_an_attribute_stays_its_replicas_own(eagerly):
             return y
 
     h.assert_close(one_update(lambda: [unit(), Holding()], MODES[0], eagerly), [5, 10])
+
+
+def test_an_eager_step_may_take_a_gradient_on_each_side_of_a_turn():
+    def step(x):
+        slopes = []
+        for _ in range(2):
+            with tf.GradientTape() as tape:
+                tape.watch(x)
+                loss = tf.reduce_sum(tf.reshape(x, [1] * 7 + [-1]) ** 2)
+            slopes.append(tape.gradient(loss, x))
+            ksb.all_reduce(loss)
+        return slopes[-1]
+
+    h.assert_close(h.runner(2, step, "eager")([X[:2], X[2:]]), [2 * X[:2], 2 * X[2:]])

@@ -50,6 +50,7 @@ def stock_objects():
     yield h.strategy(2).extended, "_use_merge_call"
     yield tf.distribute.get_replica_context(), "_merge_call"
     yield context.context(), "_thread_local_data"
+    yield context.context().zeros_cache(), "_data"
     yield tf.ones(1), "_id"
     yield tf.__internal__.tracking.Trackable(), "_lookup_dependency _track_trackable"
     yield tf.__internal__.tracking.Trackable(), "_trackable_children"
