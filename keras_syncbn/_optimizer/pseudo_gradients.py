@@ -4,7 +4,7 @@ import tensorflow as tf
 
 from keras_syncbn import _compat, _step
 from keras_syncbn._compat import Pairs
-from keras_syncbn._statistics import own_moves, ownership, waiting
+from keras_syncbn._statistics import held_moments, own_moves, ownership, waiting
 from keras_syncbn._statistics.delivery import Receiver
 from keras_syncbn._statistics.joined_layers import Received
 from keras_syncbn._statistics.ownership import Owner
@@ -25,6 +25,7 @@ def claim(pairs: Pairs) -> Pairs:
             if _may_have_moved(layer, has_waited=layer in calls)
         }
     )
+    held_moments.drop({layer: pairs[own[-1]][0] for layer, own in places.items()})
     for layer, own_calls in calls.items():
         given, variables = zip(*(pairs[place] for place in places[layer]))
         if not is_untouched(given[-1]):

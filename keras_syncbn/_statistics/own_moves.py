@@ -6,7 +6,6 @@ remembers its statistics from before them, and the optimizer puts those back bef
 
 import contextlib
 import itertools
-import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -23,9 +22,6 @@ from keras_syncbn._tracing import run_shared
 
 # A longer run of provisional moves is not one update's, but has trained the layer in another way.
 MOST_TAKEN_BACK = 100
-# This has the layers that hold moments in some traced function. It says for each whether an eager
-# `strategy.run` has called that function.
-_holding: weakref.WeakKeyDictionary[Owner, bool] = weakref.WeakKeyDictionary()
 
 
 class OwnMoves:
@@ -34,8 +30,6 @@ class OwnMoves:
     Attributes:
         record: The stacked rows of `_Record`. It is the same on all replicas.
         origin: The moving mean after the latest provisional move, and before the first one.
-        held: On several replicas, each one's moments of the calls in branches, loops and inner
-            functions. No replica can communicate there, so they wait for `strategy.run` to end.
         is_traced: Whether any graph writes these variables.
         has_moved_eagerly: Whether an eager call has written them since the latest update.
     """
@@ -46,9 +40,6 @@ class OwnMoves:
         self.origin = _compat.layers.loose_variable(
             "own_origin", (2, channels), layer.moving_mean.dtype
         )
-        self.held = None
-        if tf.distribute.get_strategy().num_replicas_in_sync > 1:
-            self.held = _compat.layers.loose_variable("held_moments", (3, channels), "float64")
         self.is_traced = self.has_moved_eagerly = False
 
 
@@ -87,9 +78,6 @@ def _origin(stored: tf.Tensor, moving_mean: tf.Tensor) -> tf.Tensor:
 
 def move(calls: Mapping[Owner, Sequence[tf.Tensor]], provisional: bool) -> None:
     """Moves each layer once for each of its calls' payloads, which all replicas pool."""
-    if not _collectives.can_communicate():
-        _hold(calls)
-        return
     joined = JoinedLayers(list(calls))
     origin = joined.joined("moving_mean")
     rounds = [
@@ -97,7 +85,8 @@ def move(calls: Mapping[Owner, Sequence[tf.Tensor]], provisional: bool) -> None:
         for payloads in itertools.zip_longest(*calls.values())
     ]
     rounds = _collectives.sum_all(rounds)
-    with _recorded(calls) if provisional else contextlib.nullcontext():
+    moves = {layer: len(payloads) for layer, payloads in calls.items()}
+    with recorded(moves) if provisional else contextlib.nullcontext():
         for sums in rounds:
             joined.update(origin, sums, None, None)
 
@@ -112,14 +101,14 @@ def _moments(joined: JoinedLayers, payloads: Sequence[tf.Tensor | None]) -> Mome
 
 
 @contextlib.contextmanager
-def _recorded(calls: Mapping[Owner, Sequence[tf.Tensor]]) -> Iterator[None]:
-    """Adds the moves that are made within this to the layers' records."""
+def recorded(calls: Mapping[Owner, int]) -> Iterator[None]:
+    """Makes the moves within this provisional, given their number for each layer."""
     groups = JoinedLayers(list(calls)).by_rule()
     before = {rule: _statistics(group, rule) for rule, group in groups.items()}
     yield
     for rule, group in groups.items():
         records, now = _variables(group, "record"), _statistics(group, rule)
-        moves = tf.constant(group.channels.repeat(len(calls[o]) for o in group.layers), tf.float64)
+        moves = tf.constant(group.channels.repeat(calls[o] for o in group.layers), tf.float64)
         old = group.channels.join(records)
         group.channels.assign(
             records, run_shared(_extended, old, before[rule], now, moves, group.channels)
@@ -142,7 +131,7 @@ def _extended(
 
 
 def take_back(carried: Mapping[Owner, tf.Tensor]) -> None:
-    """Undoes what these layers' calls have moved or hold, given the gradients of their carriers.
+    """Undoes what these layers' calls have moved, given the gradients of their carriers.
 
     A gradient of zeros tells the optimizer nothing, so there the calls keep their effect.
     """
@@ -155,9 +144,10 @@ def take_back(carried: Mapping[Owner, tf.Tensor]) -> None:
         for name, values in zip(rule.names, tf.unstack(statistics)):
             channels.assign(group.statistics(name), values)
         channels.assign(records, rows)
-        for name in ("origin", "held") if _collectives.replica_count() > 1 else ("origin",):
-            kept = _variables(group, name)
-            channels.assign(kept, tf.where(arrived, tf.zeros((), tf.float64), channels.join(kept)))
+        origins = _variables(group, "origin")
+        channels.assign(
+            origins, tf.where(arrived, tf.zeros((), tf.float64), channels.join(origins))
+        )
 
 
 def _undone(
@@ -166,40 +156,6 @@ def _undone(
     record = _Record.read(rows, now, channels)
     undoes = arrived & (record.moves <= MOST_TAKEN_BACK)
     return tf.where(undoes, record.before, now), tf.where(arrived, tf.zeros_like(rows), rows)
-
-
-def _hold(calls: Mapping[Owner, Sequence[tf.Tensor]]) -> None:
-    joined = JoinedLayers(list(calls))
-    variables = _variables(joined, "held")
-    held = Moments(*tf.unstack(joined.channels.join(variables)))
-    for payloads in itertools.zip_longest(*calls.values()):
-        held = run_shared(Moments.merged_with, held, _moments(joined, payloads))
-    joined.channels.assign(variables, tf.stack(held))
-    for layer in calls:
-        layer.own_moves.is_traced = True
-        _holding[layer] = _holding.get(layer) or _compat.replica_threads.run_is_eager()
-
-
-@contextlib.contextmanager
-def pooling_what_is_held() -> Iterator[None]:
-    """Surrounds one replica's run. At its end, each layer moves once by what the replicas hold."""
-    was_read = _compat.graphs.readers_from_now_on()
-    yield
-    strategy, eager = tf.distribute.get_strategy(), tf.executing_eagerly()
-    layers = [
-        layer
-        for layer, in_eager_run in list(_holding.items())
-        if (moves := getattr(layer, "own_moves", None)) and moves.held is not None
-        if _compat.strategy_of(held := _compat.layers.raw(moves.held)) is strategy
-        if (in_eager_run if eager else was_read(held))
-    ]
-    if layers:
-        joined = JoinedLayers(layers)
-        variables, origin = _variables(joined, "held"), joined.joined("moving_mean")
-        rows = joined.channels.join(variables)
-        (sums,) = _collectives.sum_all([joined.own_sums(Moments(*tf.unstack(rows)), origin)])
-        joined.update(origin, sums, None, None)
-        joined.channels.assign(variables, tf.zeros_like(rows))
 
 
 def _statistics(group: JoinedLayers, rule: Rule) -> tf.Tensor:

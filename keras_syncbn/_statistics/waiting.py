@@ -13,9 +13,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_syncbn import _compat, _replicas
+from keras_syncbn import _collectives, _compat, _replicas
 from keras_syncbn._compat import graphs, tf_internals
-from keras_syncbn._statistics import own_moves
+from keras_syncbn._statistics import held_moments, own_moves
 from keras_syncbn._statistics.ownership import Owner
 
 
@@ -63,6 +63,9 @@ def add(layer: Owner, call: Call) -> None:
         is_expected, layer.delivery.expects_optimizer = layer.delivery.expects_optimizer, False
         if not is_expected:
             _finish(scope, [layer])
+    elif not call.may_be_taken and not layer.delivery.receiver:
+        # No tape has seen it. The code that follows may read or assign the statistics.
+        _finish(scope, [layer])
 
 
 def take(layers: Iterable[Owner]) -> dict[Owner, list[Call]]:
@@ -118,7 +121,7 @@ def _around_replica(run: Callable[[], Any]) -> Any:
     """Surrounds what one replica does in a `strategy.run`, which may be inside another."""
     if _has_end():
         return run()
-    with own_moves.pooling_what_is_held(), until_end():
+    with held_moments.pooled_at_end(), until_end():
         return run()
 
 
@@ -131,7 +134,10 @@ def _finish(scope: _Scope, layers: list[Owner], provisional: bool = False) -> No
         provisional |= any(call.may_be_taken for each in calls.values() for call in each)
         payloads = {layer: [call.payload for call in each] for layer, each in calls.items()}
         with tf_internals.without_tapes():
-            own_moves.move(payloads, provisional)
+            if _collectives.can_communicate():
+                own_moves.move(payloads, provisional)
+            else:
+                held_moments.hold(payloads)
 
 
 def _is_current(layer: Owner, call: Call) -> bool:

@@ -111,6 +111,36 @@ def test_a_layer_that_an_optimizer_updates_moves_once(trace, replicas, mode):
     h.assert_statistics(model.layers[0], moved_by(batches(replicas)))
 
 
+@pytest.mark.parametrize("mode", ["eager", "graph"])
+def test_each_call_in_a_replicas_loop_moves_the_layer(mode):
+    with h.scope(2):
+        teacher = normalizing()
+
+    @tf.function
+    def calls(x):
+        for shift in tf.range(3.0):
+            teacher(x + shift, training=True)
+
+    step = h.runner(2, lambda x: calls(x), mode)
+    for rows in batches(2, 2):
+        step(rows)
+    shifted = [[x + shift for x in rows] for rows in batches(2, 2) for shift in range(3)]
+    h.assert_statistics(teacher.layers[0], moved_by(shifted))
+
+
+def test_a_traced_step_may_assign_a_teachers_statistics_after_its_call():
+    teacher, ((x,),) = normalizing(), batches(0, 1)
+
+    @tf.function
+    def step():
+        teacher(x, training=True)
+        teacher.layers[0].moving_mean.assign(teacher.layers[0].moving_mean + 1)
+
+    step()
+    mean, variance = moved_by([[x]])
+    h.assert_statistics(teacher.layers[0], (mean + 1, variance))
+
+
 def test_gradients_that_one_function_takes_and_another_applies():
     model, optimizer = normalizing(), h.SGD(0.0)
 
