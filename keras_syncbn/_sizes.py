@@ -88,9 +88,16 @@ class Size:
         if not counted:
             self._divisors[_ROWS] = None
             return self.share
+        return self.count(counted, of_all_rows, is_divisor=True)
+
+    def count(
+        self, counted: list[tf.Tensor], of_all_rows: bool, is_divisor: bool
+    ) -> tf.Tensor | None:
+        """Returns this replica's share of the sum of a product, which a loss may divide by."""
         own = _sum_of_product(counted)
-        share, total = (None, own) if of_all_rows else share_and_total(own)
-        self._divisors[tuple(part.ref() for part in counted)] = total
+        share, total = (None, own) if of_all_rows else _share_and_total(own)
+        if is_divisor:
+            self._divisors[tuple(part.ref() for part in counted)] = total
         return share
 
     def counts_no_rows(self) -> bool:
@@ -109,7 +116,7 @@ class Size:
 
     def _sum_rows(self) -> None:
         if _collectives.replica_count() > 1:
-            self.share, self._total_rows = share_and_total(self.rows)
+            self.share, self._total_rows = _share_and_total(self.rows)
 
 
 def _sum_of_product(parts: list[tf.Tensor]) -> tf.Tensor:
@@ -119,7 +126,7 @@ def _sum_of_product(parts: list[tf.Tensor]) -> tf.Tensor:
     )
 
 
-def share_and_total(amount: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+def _share_and_total(amount: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """Returns this replica's amount over the mean of all replicas' amounts, and their sum."""
     total = _collectives.sum_on_host(amount)
     return tf.math.divide_no_nan(amount * _collectives.replica_count(), total), total

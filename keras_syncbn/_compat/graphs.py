@@ -72,13 +72,15 @@ def readers_from_now_on() -> Callable[[tf.Variable], bool]:
     return is_used
 
 
-def reads_data(tensor: tf.Tensor, except_through: list[tf.Tensor]) -> bool:
-    """Whether a tensor comes from more than variables and constants."""
+def may_read_data(tensor: tf.Tensor, except_through: list[tf.Tensor]) -> bool:
+    """Whether a tensor comes from more than variables and constants. An eager one always may."""
     seen, waiting = set(map(id, except_through)), [tensor]
     while waiting:
         if id(tensor := waiting.pop()) not in seen and tensor.dtype != tf.resource:
             seen.add(id(tensor))
-            if tensor.op.type == "Placeholder" or tensor.op.type.startswith("IteratorGetNext"):
+            if not tf.is_symbolic_tensor(tensor) or tensor.op.type.startswith(
+                ("Placeholder", "Iterator")
+            ):
                 return True
             waiting += tensor.op.inputs
     return False

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from keras_syncbn._patching import wrap_for_good
 
-Hook = Callable[[list[Any]], contextlib.AbstractContextManager[None]]
+Hook = Callable[[Any, list[Any]], contextlib.AbstractContextManager[None]]
 _sources: contextvars.ContextVar[list[Any] | None] = contextvars.ContextVar("sources", default=None)
 
 
@@ -23,14 +23,14 @@ def sources() -> list[Any] | None:
 
 
 def around_gradient(hook: Hook) -> None:
-    """From now on, each tape takes its gradient within `hook` for the sources."""
+    """From now on, each tape takes its gradient within `hook` for the target and the sources."""
 
     def gradient(
         take: Callable[..., Any], tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any
     ) -> Any:
         token = _sources.set(flat := tf.nest.flatten(sources))
         try:
-            with hook(flat):
+            with hook(target, flat):
                 return take(tape, target, sources, *args, **kwargs)
         finally:
             _sources.reset(token)

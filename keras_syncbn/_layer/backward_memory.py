@@ -43,7 +43,7 @@ def _units(layer: Owner, memory: ownership.HeldMemory, forward: tf.Graph) -> Gra
 
 
 @contextlib.contextmanager
-def _telling_inner_functions(sources: list[Variable]) -> Iterator[None]:
+def _telling_inner_functions(target: object, sources: list[Variable]) -> Iterator[None]:
     """Within this, the memories of the layers whose statistics are among the sources are wanted."""
     here = tf_internals.enclosing_function()
     flags = [

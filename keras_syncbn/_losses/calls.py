@@ -22,6 +22,8 @@ class Enclosing:
     is_metric: bool = False
     # A `WholeBatchLoss` has run inside it, so all of it needs the whole batch.
     needs_all_rows: bool = False
+    # These are the results of the loss objects that it has called, and that take a mean.
+    inner: list["Result"] = dataclasses.field(default_factory=list)
 
 
 _enclosing: contextvars.ContextVar[Enclosing | None] = contextvars.ContextVar("loss", default=None)
@@ -29,10 +31,6 @@ _enclosing: contextvars.ContextVar[Enclosing | None] = contextvars.ContextVar("l
 
 def enclosing() -> Enclosing | None:
     return _enclosing.get()
-
-
-def is_inside_loss() -> bool:
-    return (outer := _enclosing.get()) is not None and not outer.is_metric
 
 
 def is_inside_metric() -> bool:
@@ -52,8 +50,9 @@ class Result(NamedTuple):
     """What a loss has returned, and what was seen of it."""
 
     value: tf.Tensor
-    # A mean divides by the sum of the product of these masks and weights, or else by its rows.
-    counted: list[tf.Tensor]
+    # Each term of a mean divides by the sum of the product of some masks and weights, or by its
+    # rows if it has none. There is one term, unless the loss calls other loss objects.
+    terms: list[list[tf.Tensor]]
     # This is the rank of the values before they were weighted and reduced, if it is known.
     rank: int | None
     needs_all_rows: bool
@@ -102,7 +101,21 @@ class LossCall:
         counted += [weights] if self.loss.reduction == "mean_with_sample_weight" else []
         counted = [tf.convert_to_tensor(part) for part in counted if part is not None]
         rank = values.shape.rank if tf.is_tensor(values) else None
-        return Result(value, counted, rank, outer.needs_all_rows)
+        terms = _terms_of(values, outer.inner) if rank == 0 and outer.inner else [counted]
+        return Result(value, terms, rank, outer.needs_all_rows)
+
+
+def is_twin(loss: Loss) -> bool:
+    """Whether `LossCall.run` has made this loss, and is calling it."""
+    return hasattr(loss, "syncbn_values")
+
+
+def _terms_of(total: tf.Tensor, inner: list[Result]) -> list[list[tf.Tensor]]:
+    """Whatever a total reads besides these losses is taken to be a mean over the rows."""
+    terms = [term for result in inner for term in result.terms]
+    if any(terms) and _compat.graphs.may_read_data(total, [result.value for result in inner]):
+        terms.append([])
+    return terms if any(terms) else [[]]
 
 
 @functools.cache

@@ -4,6 +4,7 @@ In a wrapped model's step, such a loss returns this replica's part of the whole 
 Keras's `Loss` and `MeanMetricWrapper` are wrapped for this when the package is imported.
 """
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +18,7 @@ from keras_syncbn._losses.calls import Arguments, Loss, LossCall
 from keras_syncbn._losses.choosing import Way
 from keras_syncbn._losses.parts import Part
 from keras_syncbn._patching import wrap_for_good
-from keras_syncbn._sizes import Size, share_and_total
+from keras_syncbn._sizes import Size
 
 
 def _around_loss(
@@ -31,12 +32,18 @@ def _around_loss(
         _step.current().size,
         LossCall(loss, Arguments(y_true, y_pred, sample_weight), method),
     )
+    if calls.is_twin(loss):
+        return method(loss, y_true, y_pred, sample_weight)
+    if (outer := calls.enclosing()) and not outer.is_metric:
+        result = call.run()
+        outer.needs_all_rows |= result.needs_all_rows
+        outer.inner += [result] if call.averages else []
+        return result.value
     if (
-        calls.is_inside_loss()
-        or (size is None and _collectives.replica_count() == 1)
+        (size is None and _collectives.replica_count() == 1)
         or tf.distribute.in_cross_replica_context()
         or _compat.layers.is_stateless()
-        or not tf_internals.tensors_among(y_pred)
+        or any(map(_compat.is_keras_tensor, tf.nest.flatten(y_pred)))
     ):
         return method(loss, y_true, y_pred, sample_weight)
     # A step that sums a loss, or reduces it by hand, says itself what the replicas add up to.
@@ -79,10 +86,17 @@ def value_in_step(call: LossCall, part: Part, size: Size) -> tf.Tensor:
     if size.is_in_loss and communicates and not calls.is_inside_metric():
         # Keras takes the result of `compute_loss` for one replica's part.
         return reporting.as_part(parts.as_term_of_total(call, part, size) / replicas, size.share)
-    counted = part.result.counted if communicates else []
-    share = size.note_mean(counted, part.has_all_rows) if counted else None
-    size.note_mean([])  # The step may add terms of its own.
+    share, is_counted = None, communicates and tf_internals.tape_is_recording()
+    if communicates:
+        rows = [_compat.tensors.count_rows(call.arguments.y_pred, size.rows)]
+        terms = [term or rows for term in part.result.terms]
+        # Without a mask, a gathered loss has the rows of all replicas, and `rows` only this one's.
+        found = [
+            size.count(term, part.has_all_rows and term is not rows, is_counted) for term in terms
+        ]
+        share = found[0] if len(found) == 1 else size.count(rows, False, False)
     if replicas == 1:
+        size.values += [part.value] * is_counted
         return part.value
     is_in_layer, model = _compat.layers.is_in_call(), _step.current().model
     # A metric takes a mean of what it gets. So does Keras's own step, with a layer's losses.
@@ -95,13 +109,12 @@ def value_in_step(call: LossCall, part: Part, size: Size) -> tf.Tensor:
             if is_averaged
             else parts.weighted(part.value, shares.in_inner_graph(size) / replicas)
         )
-    if part.has_all_rows:
-        share = 1.0
-    elif share is None:
-        share, _ = share_and_total(_compat.tensors.count_rows(call.arguments.y_pred, size.rows))
-    own = parts.weighted(part.value, share / replicas)
+    own = parts.weighted(
+        part.value, (1.0 if part.has_all_rows or share is None else share) / replicas
+    )
     own = parts.summed_over_replicas(own) if is_averaged else own
     own = _for_add_loss(own, part, size) if is_in_layer else own
+    size.values += [own] * is_counted
     return own if is_averaged else reporting.as_part(own)
 
 
@@ -118,6 +131,18 @@ def _for_add_loss(loss: tf.Tensor, part: Part, size: Size) -> tf.Tensor:
     return with_gradient(loss, [loss], backward)
 
 
+def _before_gradient(target: Nest, sources: list[Any]) -> contextlib.AbstractContextManager[None]:
+    """Notes that a step's loss has a mean over the rows too, if it reads the batch otherwise."""
+    step = _step.current()
+    if (size := step.size) and step.graph_of_keras_step is None and size.counts_no_rows():
+        targets = tf_internals.tensors_among(target)
+        # A total has been looked at already, as far as that is possible in an eager step.
+        is_known = tf.executing_eagerly() and size.totals
+        if not is_known and any(_compat.graphs.may_read_data(t, size.values) for t in targets):
+            size.note_mean([])
+    return contextlib.nullcontext()
+
+
 def _around_metric(update: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     with calls.inside(calls.enclosing() or calls.Enclosing(is_metric=True)):
         return update(*args, **kwargs)
@@ -127,3 +152,4 @@ wrap_for_good(Loss, "__call__", tf_internals.unconverted(_around_loss))
 wrap_for_good(
     keras.metrics.MeanMetricWrapper, "update_state", tf_internals.unconverted(_around_metric)
 )
+_compat.tapes.around_gradient(_before_gradient)

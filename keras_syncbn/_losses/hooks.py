@@ -13,6 +13,7 @@ import tensorflow as tf
 from keras_syncbn import _collectives, _compat, _step
 from keras_syncbn._compat import Model, Nest
 from keras_syncbn._layer import layer_search
+from keras_syncbn._layer.gradients import with_gradient
 from keras_syncbn._losses import choosing, parts, reporting
 from keras_syncbn._losses.calls import Arguments, Loss, LossCall
 from keras_syncbn._losses.whole_batch_loss import WholeBatchLoss
@@ -51,6 +52,7 @@ class LossHooks:
             # The optimizer keeps the gradient of a piece that is masked throughout. Only what
             # comes through the memories belongs in it, and not the piece's own regularizers.
             loss = parts.scale_gradient(loss, tf.sign(weight.count))
+        size.values.append(loss)
         return reporting.as_part(loss) if is_part else loss
 
     @staticmethod
@@ -93,13 +95,27 @@ class OutputLoss:
             result = call.run()
             factor = replicas if call.averages and not is_divided_later else 1
             part = parts.Part(result._replace(value=result.value * factor), has_all_rows=False)
+        if part.value.shape.rank and replicas > 1 and _is_in_keras_step():
+            part = part._replace(result=part.result._replace(value=_reduced(part.value, size)))
         value = parts.as_term_of_total(call, part, size)
         return value if replicas == 1 or is_divided_later else value / replicas
+
+
+def _is_in_keras_step() -> bool:
+    model = _step.current().model
+    return model is not None and _compat.models.has_keras_steps(model._syncbn_base)
+
+
+def _reduced(values: tf.Tensor, size: Size) -> tf.Tensor:
+    """Keras logs the mean of a loss that is not reduced, and takes the gradient of its sum."""
+    mean = tf.math.divide_no_nan(tf.reduce_sum(values), tf.cast(tf.size(values), values.dtype))
+    logged = parts.weighted(mean, size.share_of_batch() / _compat.losses.factor_of_unreduced_log())
+    return with_gradient(logged, [tf.reduce_sum(values)], lambda dy: dy)
 
 
 def _has_term_of_rows(model: Model, total: tf.Tensor, size: Size) -> bool:
     """Whether the total reads the batch by any other way than the losses that were noted."""
     if not tf.executing_eagerly():
-        return _compat.graphs.reads_data(total, except_through=size.values)
+        return _compat.graphs.may_read_data(total, except_through=size.values)
     has_own_total = model._syncbn_base.compute_loss is not _compat.keras.Model.compute_loss
     return has_own_total or any(map(_compat.models.added_losses, layer_search.all_layers(model)))

@@ -60,7 +60,8 @@ def as_term_of_total(call: LossCall, part: Part, size: Size) -> tf.Tensor:
     """Notes what a loss divides by. Returns a value whose mean by rows is the whole batch's."""
     wanted: tf.Tensor | float | None = float(_collectives.replica_count())
     if call.averages:
-        wanted = size.note_mean(part.result.counted, part.has_all_rows)
+        first, *others = (size.note_mean(term, part.has_all_rows) for term in part.result.terms)
+        wanted = size.share if others else first
     else:
         size.note_sum()
     value = part.value

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from keras_syncbn import _collectives
+from keras_syncbn import _collectives, _step
 from keras_syncbn._compat import Nest, keras, tf_internals
 from keras_syncbn._patching import wrap_for_good
 
@@ -75,8 +75,19 @@ def _is_constant(value: Any, number: int) -> bool:
     return known is not None and np.array_equal(known, number)
 
 
-def _tracking(update: Callable[..., Any], metric: Any, *args: Any, **kwargs: Any) -> Any:
-    return update(metric, *map(whole, args), **{name: whole(v) for name, v in kwargs.items()})
+def _tracking(
+    update: Callable[..., Any], metric: Any, values: Nest, sample_weight: Nest = None
+) -> Any:
+    """Gives a `Mean` the whole of a part, and leaves out the NaN of a replica without rows."""
+    values, size = whole(values), _step.current().size if _collectives.replica_count() > 1 else None
+    is_number = (
+        isinstance(values, tf.Tensor) and values.shape.rank == 0 and values.dtype.is_floating
+    )
+    if size and is_number and _collectives.can_communicate():
+        counts = (size.rows > 0) | ~tf.math.is_nan(values)
+        weight = tf.cast(1 if sample_weight is None else sample_weight, tf.float64)
+        values, sample_weight = tf.where(counts, values, 0), tf.where(counts, weight, 0)
+    return update(metric, values, sample_weight)
 
 
 wrap_for_good(keras.metrics.Mean, "update_state", tf_internals.unconverted(_tracking))

@@ -77,6 +77,21 @@ def test_a_last_batch_that_leaves_a_replica_empty(loss, compiled):
     h.assert_close(fitted(2, loss, **compiled), fitted(0, loss))
 
 
+@pytest.mark.parametrize("rows", [1, 7])
+def test_a_loss_that_is_not_reduced(rows):
+    loss, data = keras.losses.MeanSquaredError(reduction="none"), (X[:rows], Y[:rows])
+    h.assert_close(fitted(2, loss, data), fitted(0, loss, data))
+
+
+def test_an_empty_replicas_added_loss_leaves_the_logs_finite():
+    class Adding(layers.Layer):
+        def call(self, x):
+            self.add_loss(tf.reduce_mean(x**2))
+            return x
+
+    h.assert_close(*(fitted(count, "mse", build=lambda: linear(Adding())) for count in (2, 0)))
+
+
 def test_the_gradient_is_that_of_float64():
     (kernel, bias), (*trained, _) = (
         linear().get_weights(),

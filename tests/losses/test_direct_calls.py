@@ -79,6 +79,7 @@ STEPS = {
         [Mse()(y, p), 0.3 * Mse()(tf.concat([y, y], 0), tf.concat([p, -p], 0))]
     ),
     "learnt weight": lambda model, y, p: tf.exp(model.weights[1][0]) * Mse()(y, p),
+    "of a weight": lambda model, y, p: Mse()(y, p) + Mse()(tf.ones((3, 2)), model.weights[0]),
     "ignored labels": lambda _, y, p: keras.losses.SparseCategoricalCrossentropy(ignore_class=-1)(
         tf.where(y[:, 0] > 0.3, 1, -1), p
     ),

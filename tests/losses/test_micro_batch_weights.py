@@ -41,6 +41,12 @@ CASES = {
     "ignore_class": ({}, Sparse(True, ignore_class=-1), (X, IGNORED), 8),
     "two heads, one ignored class": ({"heads": 2}, [ignoring, ignoring], (X, [IGNORED] * 2), 8),
     "a function that ignores a class": ({}, ignoring, (X, IGNORED), 8),
+    "a function that calls a loss": (
+        {},
+        lambda y, p: Sparse(True, ignore_class=-1)(y, p) / 2,
+        (X, IGNORED),
+        8,
+    ),
     "nothing left": ({}, ignoring, (X, np.where(np.arange(16)[:, None] < 8, -1, LABELS)), 8),
 }
 if h.KERAS_3:
@@ -80,6 +86,38 @@ def test_terms_with_other_counts_are_no_further_off_than_stock_accumulation(othe
     with pytest.warns(ksb.SyncBNWarning, match="several terms.*micro_batch_size"):
         model.fit(X, y, 8, shuffle=False, verbose=0)
     h.assert_close(model.get_weights(), [w + (a + b) / 2 for w, a, b in zip(start, *moves)], 1e-6)
+
+
+@pytest.mark.parametrize("replicas", [0, 2])
+@pytest.mark.parametrize("loss", ["ignored", "chosen rows", "and a term of its own"])
+def test_a_loss_object_in_a_step(loss, replicas):
+    class Stepping(keras.Model):
+        def train_step(self, data):
+            with tf.GradientTape() as tape:
+                y, logits = data[1], self(data[0])
+                if loss == "chosen rows":
+                    value = Sparse(True)(y[y >= 0], logits[y >= 0])
+                else:
+                    value = Sparse(True, ignore_class=-1)(y, logits)
+                value += tf.reduce_mean(logits**2) if loss == "and a term of its own" else 0.0
+            self.optimizer.apply_gradients(zip(tape.gradient(value, self.weights), self.weights))
+            return {}
+
+    def weights(replicas, steps):
+        with h.scope(replicas):
+            inner = new_model()
+            model = Stepping(inner.inputs[0], inner.outputs[0])
+            (ksb.wrap_model(model) if steps else model).compile(
+                h.SGD(0.1, gradient_accumulation_steps=steps)
+            )
+        model.fit(X, IGNORED, 16 // (steps or 1), shuffle=False, verbose=0)
+        return model.get_weights()
+
+    if loss == "and a term of its own":
+        with pytest.warns(ksb.SyncBNWarning, match="several terms"):
+            weights(replicas, 2)
+    else:
+        h.assert_close(weights(replicas, 2), weights(0, None), 1e-6)
 
 
 def test_a_short_micro_batch_counts_less_even_if_the_terms_differ():

@@ -73,6 +73,11 @@ def is_divided_later(loss: keras.losses.Loss) -> bool:
     return loss.reduction in ("auto", "sum_over_batch_size")
 
 
+def factor_of_unreduced_log() -> int:
+    """Returns 1, as Keras 2 logs such a loss as it is."""
+    return 1
+
+
 def keras_asks_for_total(model_class: type[Model]) -> bool:
     """Whether it is Keras's own step that is computing the total loss, which it logs itself."""
     return models.has_keras_steps(model_class)

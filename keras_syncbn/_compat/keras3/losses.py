@@ -91,6 +91,11 @@ def is_divided_later(loss: keras.losses.Loss) -> bool:
     return False
 
 
+def factor_of_unreduced_log() -> int:
+    """Returns what Keras multiplies such a loss by when it logs it, as it does every other."""
+    return tf.distribute.get_strategy().num_replicas_in_sync
+
+
 def keras_asks_for_total(model_class: type[Model]) -> bool:
     """Whether it is Keras's own step that is computing the total loss, which it logs itself."""
     return keras_is_asking.get()
