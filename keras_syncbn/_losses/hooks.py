@@ -14,7 +14,7 @@ from keras_syncbn import _collectives, _compat, _step
 from keras_syncbn._compat import Model, Nest
 from keras_syncbn._layer import layer_search
 from keras_syncbn._layer.gradients import with_gradient
-from keras_syncbn._losses import choosing, parts, reporting
+from keras_syncbn._losses import choosing, in_step, parts, reporting
 from keras_syncbn._losses.calls import Arguments, Loss, LossCall
 from keras_syncbn._losses.whole_batch_loss import WholeBatchLoss
 from keras_syncbn._sizes import Size
@@ -95,15 +95,10 @@ class OutputLoss:
             result = call.run()
             factor = replicas if call.averages and not is_divided_later else 1
             part = parts.Part(result._replace(value=result.value * factor), has_all_rows=False)
-        if part.value.shape.rank and replicas > 1 and _is_in_keras_step():
+        if part.value.shape.rank and replicas > 1 and in_step.has_keras_steps():
             part = part._replace(result=part.result._replace(value=_reduced(part.value, size)))
         value = parts.as_term_of_total(call, part, size)
         return value if replicas == 1 or is_divided_later else value / replicas
-
-
-def _is_in_keras_step() -> bool:
-    model = _step.current().model
-    return model is not None and _compat.models.has_keras_steps(model._syncbn_base)
 
 
 def _reduced(values: tf.Tensor, size: Size) -> tf.Tensor:

@@ -4,7 +4,7 @@ import tensorflow as tf
 
 from keras_syncbn import _collectives, _compat, _step
 from keras_syncbn._compat import Config, Nest, keras, tf_internals
-from keras_syncbn._losses import calls, direct_calls, parts
+from keras_syncbn._losses import calls, direct_calls, in_step, parts  # noqa: F401
 
 
 @keras.utils.register_keras_serializable(package="keras_syncbn")
@@ -52,7 +52,7 @@ class WholeBatchLoss(keras.losses.Loss):
         if not part.has_all_rows or outer or part.value.shape.rank:
             return part.value
         if size := _step.current().size:
-            return direct_calls.value_in_step(call, part, size)
+            return in_step.value_for_caller(call, part, size)
         return part.value / _collectives.replica_count()
 
     def call(self, y_true: Nest, y_pred: Nest) -> tf.Tensor:
