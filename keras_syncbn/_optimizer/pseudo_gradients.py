@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from keras_syncbn import _compat, _step
+from keras_syncbn import _compat
 from keras_syncbn._compat import Pairs
 from keras_syncbn._statistics import held_moments, own_moves, ownership, waiting
 from keras_syncbn._statistics.delivery import Receiver
@@ -32,9 +32,7 @@ def claim(pairs: Pairs) -> Pairs:
             restored = _unless_zeroed(list(given), _as_sent(layer, own_calls))
             for place, pair in zip(places[layer], zip(restored, variables)):
                 pairs[place] = pair
-    # An optimizer that is not built yet has not said which layers it will come for.
-    if all(updater.variables for updater in _step.current().updaters):
-        waiting.finish_without_optimizer()
+    waiting.finish_without_optimizer()
     return pairs
 
 

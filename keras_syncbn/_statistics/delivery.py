@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import tensorflow as tf
 
-from keras_syncbn import _compat, _replicas
+from keras_syncbn import _compat, _replicas, _step
 from keras_syncbn._statistics.memory import GradientUnits
 
 
@@ -25,6 +25,7 @@ class Delivery:
         # These are the traced functions in which the layer has read its memory.
         self.functions: weakref.WeakSet[tf.Graph] = weakref.WeakSet()
         self._receiver: weakref.ref[Receiver] | None = None
+        self._has_delivered = False
         self._passes: collections.Counter[int] = collections.Counter()
         self._last_passes = 0
 
@@ -39,7 +40,17 @@ class Delivery:
 
     @receiver.setter
     def receiver(self, optimizer: Receiver) -> None:
+        self._has_delivered &= optimizer is self.receiver
         self._receiver = weakref.ref(optimizer)
+
+    @property
+    def has_trainer(self) -> bool:
+        """Whether an optimizer of the running step has updated the layer before.
+
+        Being built on the layer says too little, as Keras builds one on a teacher's variables too.
+        """
+        updaters, receiver = _step.current().updaters, self.receiver
+        return self._has_delivered and bool(receiver) and (not updaters or receiver in updaters)
 
     def note_backward_pass(self) -> None:
         # The body of a loop is traced once, and may run any number of times.
@@ -48,7 +59,7 @@ class Delivery:
 
     def deliver(self, optimizer: Receiver) -> int:
         """Notes that a payload is applied, and returns how many backward passes preceded it."""
-        self.receiver = optimizer
+        self.receiver, self._has_delivered = optimizer, True
         # A function that was traced earlier repeats the passes that it had then.
         self._last_passes = self._passes.pop(_replicas.local_replica(), self._last_passes)
         return self._last_passes

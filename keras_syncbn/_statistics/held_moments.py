@@ -81,7 +81,7 @@ def pooled_at_end() -> Iterator[None]:
         if (held.is_in_eager_run if tf.executing_eagerly() else was_read(held.calls))
     }
     # An optimizer moves a layer once for all its calls, and may yet come for these.
-    if trained := {layer: held for layer, held in found.items() if layer.delivery.receiver}:
+    if trained := {layer: held for layer, held in found.items() if layer.delivery.has_trainer}:
         with own_moves.recorded(dict.fromkeys(trained, 1)):
             _pool(trained, lambda sums: tf.reduce_sum(sums, 0, keepdims=True))
     if others := {layer: held for layer, held in found.items() if layer not in trained}:

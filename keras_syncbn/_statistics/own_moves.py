@@ -21,7 +21,9 @@ from keras_syncbn._statistics.rules import Rule, rule_of
 from keras_syncbn._tracing import run_shared
 
 # A longer run of provisional moves is not one update's, but has trained the layer in another way.
-MOST_TAKEN_BACK = 100
+# An update with one call's moments may follow a few other passes, as in a GAN. One with the moments
+# of several calls may have accumulated them by hand.
+MOST_BEFORE_ONE_CALL, MOST_BEFORE_SEVERAL = 4, 100
 
 
 class OwnMoves:
@@ -138,9 +140,13 @@ def take_back(carried: Mapping[Owner, tf.Tensor]) -> None:
     for rule, group in JoinedLayers(list(carried)).by_rule().items():
         channels, records = group.channels, _variables(group, "record")
         sent = channels.join([carried[layer][: payload.CARRIER_ROWS] for layer in group.layers])
-        arrived = tf.reduce_any(tf.not_equal(sent, 0), 0)
+        # The replicas must decide alike, whatever each of them has got.
+        (found,) = _collectives.sum_all([run_shared(_what_has_come, sent, channels)])
+        arrived, of_several = tf.unstack(found > 0)
         now = _statistics(group, rule)
-        statistics, rows = run_shared(_undone, channels.join(records), now, arrived, channels)
+        statistics, rows = run_shared(
+            _undone, channels.join(records), now, arrived, of_several, channels
+        )
         for name, values in zip(rule.names, tf.unstack(statistics)):
             channels.assign(group.statistics(name), values)
         channels.assign(records, rows)
@@ -150,11 +156,21 @@ def take_back(carried: Mapping[Owner, tf.Tensor]) -> None:
         )
 
 
+def _what_has_come(rows: tf.Tensor, channels: Channels) -> tf.Tensor:
+    """Returns a row with 1 where a carrier has a gradient, and one where it has several calls'."""
+    _, count, _, first, second, _ = tf.unstack(rows)
+    # For one call, the two sides are equal up to the rounding of the payload.
+    is_one_call = second * count <= first * first * (1 + 2.0**-14)
+    found = tf.reduce_any(tf.not_equal(rows, 0), 0), ~channels.all_in_layer(is_one_call)
+    return tf.cast(tf.stack([tf.broadcast_to(each, count.shape) for each in found]), tf.float64)
+
+
 def _undone(
-    rows: tf.Tensor, now: tf.Tensor, arrived: tf.Tensor, channels: Channels
+    rows: tf.Tensor, now: tf.Tensor, arrived: tf.Tensor, of_several: tf.Tensor, channels: Channels
 ) -> tuple[tf.Tensor, tf.Tensor]:
     record = _Record.read(rows, now, channels)
-    undoes = arrived & (record.moves <= MOST_TAKEN_BACK)
+    is_short = record.moves <= MOST_BEFORE_ONE_CALL
+    undoes = arrived & (is_short | (of_several & (record.moves <= MOST_BEFORE_SEVERAL)))
     return tf.where(undoes, record.before, now), tf.where(arrived, tf.zeros_like(rows), rows)
 
 

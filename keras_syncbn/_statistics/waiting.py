@@ -63,9 +63,9 @@ def add(layer: Owner, call: Call) -> None:
         is_expected, layer.delivery.expects_optimizer = layer.delivery.expects_optimizer, False
         if not is_expected:
             _finish(scope, [layer])
-    elif not call.may_be_taken and not layer.delivery.receiver:
+    elif not call.may_be_taken and not layer.delivery.has_trainer:
         # No tape has seen it. The code that follows may read or assign the statistics.
-        _finish(scope, [layer])
+        _finish(scope, [layer], provisional=layer.delivery.receiver is not None)
 
 
 def take(layers: Iterable[Owner]) -> dict[Owner, list[Call]]:
@@ -88,7 +88,7 @@ def finish_without_optimizer() -> None:
     An update does this, because what follows it often reads or assigns a teacher's statistics.
     """
     if scope := _current():
-        _finish(scope, [o for o in scope.calls if not (scope.has_end and o.delivery.receiver)])
+        _finish(scope, [o for o in scope.calls if not (scope.has_end and o.delivery.has_trainer)])
 
 
 def finish_before_reading(layer: Owner) -> None:

@@ -153,9 +153,9 @@ def test_gradients_that_one_function_takes_and_another_applies():
     apply = tf.function(
         lambda found: optimizer.apply_gradients(zip(found, model.trainable_weights))
     )
-    data = [h.pieces([(4, 3)] * 2, seed=seed) for seed in range(2)]
-    for first, second in data:
-        apply(list(map(tf.add, gradients(first), gradients(second))))
+    data = [h.pieces([(4, 3)] * 6, seed=seed) for seed in range(2)]
+    for micro_batches in data:
+        apply(list(map(tf.add_n, zip(*map(gradients, micro_batches)))))
     h.assert_statistics(model.layers[0], moved_by(data))
 
 
@@ -183,12 +183,14 @@ def test_a_teacher_in_fit(replicas, compiled):
         def __init__(self):
             super().__init__()
             self.student, self.teacher = normalizing(), normalizing()
+            self.seen = tf.Variable(tf.zeros(3), False, aggregation=tf.VariableAggregation.MEAN)
 
         def call(self, x):
             return self.student(x)
 
         def train_step(self, x):
-            outside_the_tape(self.student, self.teacher, self.optimizer, x)
+            behind_stop_gradient(self.student, self.teacher, self.optimizer, x)
+            self.seen.assign(tf.identity(self.teacher.layers[0].moving_mean))
             return {"rows": tf.shape(x)[0]}
 
     with h.scope(replicas):
@@ -198,6 +200,23 @@ def test_a_teacher_in_fit(replicas, compiled):
     model.fit(np.concatenate(tf.nest.flatten(data)), batch_size=7, shuffle=False, verbose=0)
     for each in (model.student, model.teacher):
         h.assert_statistics(each.layers[0], moved_by(data))
+    # What follows the update, such as an average with the student, sees the teacher's move.
+    h.assert_close([model.seen], moved_by(data)[:1])
+
+
+@pytest.mark.parametrize("mode", ["eager", "graph"])
+def test_an_update_leaves_what_a_loop_by_hand_has_learnt(mode):
+    model, optimizer, data = normalizing(), h.SGD(0.0), batches(0, 7)
+
+    def by_hand(x):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(model(x, training=True))
+        return tape.gradient(loss, model.trainable_weights)
+
+    step = h.runner(0, by_hand, mode)
+    gradients = [step(rows)[0] for rows in data][-1]
+    optimizer.apply_gradients(zip(gradients, model.trainable_weights))
+    h.assert_statistics(model.layers[0], moved_by([*data, data[-1]]))
 
 
 @pytest.mark.parametrize("mode", ["eager", "graph"])
