@@ -1,7 +1,7 @@
 """Sees the loss objects that a user's code calls itself, in a step, a layer or a metric.
 
 In a wrapped model's step, such a loss returns this replica's part of the whole batch's loss.
-Keras's `Loss` and `MeanMetricWrapper` are wrapped for this when the package is imported.
+Keras's `Loss` and the metrics' classes are wrapped for this when the package is imported.
 """
 
 from collections.abc import Callable
@@ -76,10 +76,24 @@ def _as_it_is(call: LossCall) -> tf.Tensor:
 
 def _around_metric(update: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     with calls.inside(calls.enclosing() or calls.Enclosing(is_metric=True)):
-        return update(*args, **kwargs)
+        return tf_internals.as_autograph_is_set(update)(*args, **kwargs)
+
+
+def _meet_metric_class(cls: type, **options: Any) -> None:
+    """Marks the updates of a metric that may call a loss, which most of Keras's own do not."""
+    super(keras.metrics.Metric, cls).__init_subclass__(**options)
+    is_users = cls.__module__.partition(".")[0] != keras.__name__
+    if "update_state" in vars(cls) and (is_users or cls is keras.metrics.MeanMetricWrapper):
+        wrap_for_good(cls, "update_state", tf_internals.unconverted(_around_metric))
+
+
+def _meet_all_metric_classes() -> None:
+    classes = keras.metrics.Metric.__subclasses__()
+    for cls in classes:
+        classes += [each for each in cls.__subclasses__() if each not in classes]
+        _meet_metric_class(cls)
+    keras.metrics.Metric.__init_subclass__ = classmethod(_meet_metric_class)
 
 
 wrap_for_good(Loss, "__call__", tf_internals.unconverted(_around_loss))
-wrap_for_good(
-    keras.metrics.MeanMetricWrapper, "update_state", tf_internals.unconverted(_around_metric)
-)
+_meet_all_metric_classes()

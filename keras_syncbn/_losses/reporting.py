@@ -14,7 +14,13 @@ from keras_syncbn import _collectives, _step
 from keras_syncbn._compat import Nest, keras, tf_internals
 from keras_syncbn._patching import wrap_for_good
 
-_SUMS = "Add", "AddN", "AddV2", "Cast", "Identity", "Mean", "Neg", "Pack", "Sub", "Sum"
+# For each op that keeps a part a part, this says which of its inputs are the terms.
+_TERMS = (
+    dict.fromkeys(["Add", "AddN", "AddV2", "Pack", "Sub"], slice(None))
+    | dict.fromkeys(["Cast", "CheckNumerics", "EnsureShape", "Identity", "Neg"], slice(1))
+    | dict.fromkeys(["ExpandDims", "Mean", "Reshape", "Squeeze", "StopGradient", "Sum"], slice(1))
+    | dict.fromkeys(["Select", "SelectV2"], slice(1, None))
+)
 
 
 class _Mark(NamedTuple):
@@ -50,8 +56,8 @@ def _mark_of(value: object) -> _Mark | None:
 
 
 def _pass_mark_on(kind: str, inputs: Sequence[Any], outputs: Sequence[tf.Tensor]) -> None:
-    if kind in _SUMS:
-        terms = tf.nest.flatten(inputs[:1] if kind in ("Mean", "Sum") else inputs)
+    if kind in _TERMS:
+        terms = tf.nest.flatten(inputs[_TERMS[kind]])
         # Python's `sum` begins with a 0.
         marks = [_mark_of(term) for term in terms if _mark_of(term) or not _is_constant(term, 0)]
         first = marks[0] if marks else None

@@ -41,7 +41,7 @@ def fitted(replicas, loss_of=None, last=(), total_of=None, rows=9, eagerly=False
             self.optimizer.apply_gradients(
                 zip(tape.gradient(loss, self.trainable_weights), self.trainable_weights)
             )
-            self.tracker.update_state(loss)
+            self.tracker.update_state(tf.where(loss > -1, tf.stop_gradient(loss), 0.0))
             undone = loss * tf.distribute.get_strategy().num_replicas_in_sync
             return {"own": loss, "tracked": self.tracker.result(), "undone": undone}
 

@@ -32,6 +32,32 @@ def test_in_a_larger_loss_and_as_a_metric(wrap):
     h.assert_close(found, train(None, larger, metrics=[dice]))
 
 
+def test_in_a_metric_of_the_users_own():
+    class Averaging(keras.metrics.Metric):
+        def __init__(self, loss):
+            super().__init__(name="averaging")
+            self.taken, self.sums = (
+                loss,
+                self.add_weight(name="sums", shape=(2,), initializer="zeros"),
+            )
+
+        def update_state(self, y_true, y_pred, sample_weight=None):
+            self.sums.assign_add(tf.stack([self.taken(y_true, y_pred), 1.0]))
+
+        def result(self):
+            sums = tf.convert_to_tensor(self.sums)
+            return sums[0] / sums[1]
+
+        def reset_state(self):
+            self.sums.assign(tf.zeros(2))
+
+    with h.scope(2):
+        metric = Averaging(ksb.WholeBatchLoss(dice))
+    h.assert_close(
+        train(h.scope(2), "mse", metrics=[metric]), train(None, "mse", metrics=[Averaging(dice)])
+    )
+
+
 def test_a_stock_model_may_be_compiled_with_it():
     h.assert_close(train(h.scope(2), ksb.WholeBatchLoss(dice), wrap=False), train(None, dice))
 
