@@ -29,7 +29,6 @@ from keras_syncbn._compat.selection import (
     Variable,
     class_reference,
     instance_of,
-    is_keras_tensor,
     keras,
     set_class,
     sublayers,

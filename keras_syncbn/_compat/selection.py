@@ -70,10 +70,3 @@ def unsupported(cause: str) -> RuntimeError:
         f"keras_syncbn cannot work safely with this version of Keras, because {cause}. Install a "
         "newer keras_syncbn, or a Keras that docs/compatibility.md lists."
     )
-
-
-def is_keras_tensor(value: object) -> bool:
-    """Whether this stands for a tensor while a Functional model is being put together."""
-    return isinstance(
-        value, keras.KerasTensor if KERAS_3 else internal("engine.keras_tensor").KerasTensor
-    )

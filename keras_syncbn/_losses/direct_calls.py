@@ -37,7 +37,7 @@ def _around_loss(
         (size is None and _collectives.replica_count() == 1)
         or tf.distribute.in_cross_replica_context()
         or _compat.layers.is_stateless()
-        or any(map(_compat.is_keras_tensor, tf.nest.flatten(y_pred)))
+        or any(map(_compat.layers.is_keras_tensor, tf.nest.flatten(y_pred)))
     ):
         return method(loss, y_true, y_pred, sample_weight)
     # A step that sums a loss, or reduces it by hand, says itself what the replicas add up to.

@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from keras_syncbn import _compat
+from keras_syncbn import _compat, _replicas
 from keras_syncbn._compat import Pairs
 from keras_syncbn._statistics import held_moments, own_moves, ownership, waiting
 from keras_syncbn._statistics.delivery import Receiver
@@ -41,8 +41,9 @@ def _may_have_moved(layer: Owner, has_waited: bool) -> bool:
     moves = layer.own_moves
     if not tf.executing_eagerly():
         return moves.is_traced or not has_waited
-    has_moved, moves.has_moved_eagerly = moves.has_moved_eagerly, False
-    return has_moved or moves.is_traced or tf.distribute.has_strategy()
+    has_moved = _replicas.local_replica() in moves.moved_eagerly
+    moves.moved_eagerly.discard(_replicas.local_replica())
+    return has_moved or moves.is_traced
 
 
 def _as_sent(layer: Owner, calls: list[waiting.Call]) -> list[tf.Tensor]:

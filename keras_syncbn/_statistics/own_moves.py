@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from keras_syncbn import _collectives, _compat
+from keras_syncbn import _collectives, _compat, _replicas
 from keras_syncbn._statistics import payload
 from keras_syncbn._statistics.channels import Channels
 from keras_syncbn._statistics.joined_layers import JoinedLayers
@@ -33,7 +33,7 @@ class OwnMoves:
         record: The stacked rows of `_Record`. It is the same on all replicas.
         origin: The moving mean after the latest provisional move, and before the first one.
         is_traced: Whether any graph writes these variables.
-        has_moved_eagerly: Whether an eager call has written them since the latest update.
+        moved_eagerly: The replicas on which an eager call has written them since the latest update.
     """
 
     def __init__(self, layer: Owner) -> None:
@@ -42,7 +42,8 @@ class OwnMoves:
         self.origin = _compat.layers.loose_variable(
             "own_origin", (2, channels), layer.moving_mean.dtype
         )
-        self.is_traced = self.has_moved_eagerly = False
+        self.is_traced = False
+        self.moved_eagerly: set[int] = set()
 
 
 class _Record(NamedTuple):
@@ -67,7 +68,7 @@ def origin_of_payload(layer: Owner, moving_mean: tf.Tensor, is_in_keras_step: bo
     """
     moves = layer.own_moves
     # In these two cases it is sure that no call has moved the layer, which saves a few ops.
-    is_unmoved = not moves.has_moved_eagerly if tf.executing_eagerly() else is_in_keras_step
+    is_unmoved = not moves.moved_eagerly if tf.executing_eagerly() else is_in_keras_step
     if is_unmoved and not moves.is_traced:
         return moving_mean
     return _origin(tf.stop_gradient(_compat.layers.value_of(moves.origin)), moving_mean)
@@ -119,10 +120,14 @@ def recorded(calls: Mapping[Owner, int]) -> Iterator[None]:
         origin = _origin(group.channels.join(origins), before[rule][place])
         group.channels.assign(origins, tf.stack([now[place], origin]))
     for layer in calls:
-        if tf.executing_eagerly():
-            layer.own_moves.has_moved_eagerly = True
-        else:
+        if not tf.executing_eagerly():
             layer.own_moves.is_traced = True
+        elif _collectives.replica_count() > 1:
+            layer.own_moves.moved_eagerly.add(_replicas.local_replica())
+        else:
+            # Outside `strategy.run`, a move is that of all replicas.
+            strategy = _compat.strategy_of(_compat.layers.raw(layer.moving_mean))
+            layer.own_moves.moved_eagerly.update(range(strategy.num_replicas_in_sync))
 
 
 def _extended(

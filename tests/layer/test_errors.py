@@ -31,7 +31,7 @@ def test_fit_refuses_a_stock_optimizer_and_can_go_on(replicas, options, policy):
     with pytest.raises(ValueError, match="wrap_optimizer"):
         model.fit(x, target, verbose=0)
     found = model.get_weights()
-    if not h.KERAS_3 and options.get("run_eagerly"):
+    if options.get("run_eagerly"):
         # The call has moved the statistics by then. The optimizer below takes that move back.
         found[2:4] = before[2:4]
     h.assert_close(found, before, 0)

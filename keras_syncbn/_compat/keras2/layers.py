@@ -132,6 +132,11 @@ def is_in_call() -> bool:
     return selection.internal("engine.base_layer_utils").call_context().in_call
 
 
+def is_keras_tensor(value: object) -> bool:
+    """Whether this stands for a tensor while a Functional model is being put together."""
+    return isinstance(value, selection.internal("engine.keras_tensor").KerasTensor)
+
+
 def is_stateless() -> bool:
     """Returns False, as Keras 2 has no stateless calls."""
     return False

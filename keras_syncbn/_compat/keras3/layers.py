@@ -185,6 +185,11 @@ def is_in_call() -> bool:
     )
 
 
+def is_keras_tensor(value: object) -> bool:
+    """Whether this stands for a tensor while a Functional model is being put together."""
+    return isinstance(value, keras.KerasTensor)
+
+
 def is_stateless() -> bool:
     """Whether assignments are only collected, as in `stateless_call` or to infer shapes."""
     return selection.internal("backend.common.stateless_scope").in_stateless_scope()
