@@ -85,7 +85,7 @@ class Driver:
         so_far = traced(iterator)
         if self._batches_per_execution is not None and self._runs_one_batch:
             with contextlib.suppress(StopIteration, tf.errors.OutOfRangeError):
-                for _ in range(int(self._batches_per_execution) - 1):
+                for _ in range(int(tf.convert_to_tensor(self._batches_per_execution)) - 1):
                     so_far = self._followed_by(so_far, traced(iterator))
         return so_far
 

@@ -101,7 +101,7 @@ def test_a_loss_object_in_a_step(loss, replicas):
                     value = Sparse(True, ignore_class=-1)(y, logits)
                 value += tf.reduce_mean(logits**2) if loss == "and a term of its own" else 0.0
             self.optimizer.apply_gradients(zip(tape.gradient(value, self.weights), self.weights))
-            return {}
+            return {"value": value}
 
     def weights(replicas, steps):
         with h.scope(replicas):
