@@ -28,6 +28,7 @@ from keras_syncbn._compat.selection import (
     Optimizer,
     Variable,
     class_reference,
+    has_keras_steps,
     instance_of,
     keras,
     set_class,

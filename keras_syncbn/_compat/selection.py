@@ -70,3 +70,9 @@ def unsupported(cause: str) -> RuntimeError:
         f"keras_syncbn cannot work safely with this version of Keras, because {cause}. Install a "
         "newer keras_syncbn, or a Keras that docs/compatibility.md lists."
     )
+
+
+def has_keras_steps(model_class: type[Model]) -> bool:
+    """Whether a class trains and tests with the steps that Keras has written."""
+    own = model_class.train_step, model_class.test_step
+    return own == (keras.Model.train_step, keras.Model.test_step)

@@ -153,7 +153,7 @@ def run_step(model: Model, kind: Kind, own_step: Callable[[Nest], Nest], data: N
     keep_apart(model)
     # A model's step may run the step of another wrapped model, which is then part of it.
     step = dataclasses.replace(outer, model=model, warn_if_accumulated=None)
-    has_keras_steps = _compat.models.has_keras_steps(model._syncbn_base)
+    has_keras_steps = _compat.has_keras_steps(model._syncbn_base)
     if kind != "predict":
         step.size = outer.size or Size(data, _has_memory(model))
     if kind == "train":

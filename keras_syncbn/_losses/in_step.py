@@ -41,7 +41,7 @@ def value_for_caller(call: LossCall, part: Part, size: Size) -> tf.Tensor:
 def has_keras_steps() -> bool:
     """Whether the running step is a wrapped model's, and that model has Keras's own."""
     model = _step.current().model
-    return model is not None and _compat.models.has_keras_steps(model._syncbn_base)
+    return model is not None and _compat.has_keras_steps(model._syncbn_base)
 
 
 def _is_averaged() -> bool:

@@ -8,7 +8,6 @@ import tensorflow as tf
 
 from keras_syncbn._compat import one_device, selection, tf_internals
 from keras_syncbn._compat.hooks import LossHooks
-from keras_syncbn._compat.keras2 import models
 from keras_syncbn._compat.selection import Config, Model, Nest, keras
 from keras_syncbn._patching import wrap_for_good
 
@@ -80,7 +79,7 @@ def factor_of_unreduced_log() -> int:
 
 def keras_asks_for_total(model_class: type[Model]) -> bool:
     """Whether it is Keras's own step that is computing the total loss, which it logs itself."""
-    return models.has_keras_steps(model_class)
+    return selection.has_keras_steps(model_class)
 
 
 def _reduction(find: Callable[[keras.losses.Loss], str], loss: keras.losses.Loss) -> str:

@@ -20,11 +20,6 @@ class Connector(keras.Model):
     """Stands between a user's class and Keras's, whose own methods take a strategy as they are."""
 
 
-def has_keras_steps(model_class: type[Model]) -> bool:
-    own = model_class.train_step, model_class.test_step
-    return own == (keras.Model.train_step, keras.Model.test_step)
-
-
 def as_dataset(
     model: Model, data: tuple[Nest, ...], batch_size: int | None
 ) -> tuple[tf.data.Dataset, int | None]:

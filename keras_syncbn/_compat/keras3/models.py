@@ -63,11 +63,6 @@ class Connector(keras.Model):
         super()._maybe_symbolic_build(data_batch=data_batch)
 
 
-def has_keras_steps(model_class: type[Model]) -> bool:
-    own = model_class.train_step, model_class.test_step
-    return own == (keras.Model.train_step, keras.Model.test_step)
-
-
 def after_each_swap(hook: Callable[[keras.callbacks.Callback, bool], None]) -> None:
     """From now on, `hook` is given each `SwapEMAWeights` that has swapped the model's weights.
 
