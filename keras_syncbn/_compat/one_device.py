@@ -9,9 +9,10 @@ import contextvars
 from collections.abc import Callable, Iterator
 
 import tensorflow as tf
-from tensorflow.python.distribute import distribute_lib
+from tensorflow.python.distribute import distribute_lib, values
 
 from keras_syncbn._compat import graphs
+from keras_syncbn._patching import patched
 
 _is_alone = contextvars.ContextVar("is_alone", default=False)
 _on_question: contextvars.ContextVar[Callable[[], None] | None] = contextvars.ContextVar(
@@ -24,6 +25,27 @@ _true_count = distribute_lib.StrategyBase.num_replicas_in_sync.fget
 def pretended() -> Iterator[None]:
     """Within this, the calling replica is told that there is no other."""
     with _set(_is_alone, True), graphs.separate_traces(key="as on one device"):
+        yield
+
+
+@contextlib.contextmanager
+def counting_once() -> Iterator[None]:
+    """Within this, only the first replica changes the variables that are summed, as metrics' are.
+
+    It is for code that every replica runs on the same rows, and that does not communicate.
+    """
+
+    def unless_summed(assign: Callable[..., object]) -> Callable[..., object]:
+        def maybe(variable: tf.Variable, *args: object, **kwargs: object) -> object:
+            is_summed = variable.aggregation == tf.VariableAggregation.SUM
+            return variable if is_summed else assign(variable, *args, **kwargs)
+
+        return maybe
+
+    with contextlib.ExitStack() as stack:
+        if tf.get_static_value(tf.distribute.get_replica_context().replica_id_in_sync_group):
+            for name in ("assign", "assign_add", "assign_sub"):
+                stack.enter_context(patched(values.SyncOnReadVariable, name, unless_summed))
         yield
 
 

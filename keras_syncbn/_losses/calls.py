@@ -53,9 +53,13 @@ class Result(NamedTuple):
     # Each term of a mean divides by the sum of the product of some masks and weights, or by its
     # rows if it has none. There is one term, unless the loss calls other loss objects.
     terms: list[list[tf.Tensor]]
-    # This is the rank of the values before they were weighted and reduced, if it is known.
-    rank: int | None
+    # This is the shape of the values before they were weighted and reduced, as far as it is known.
+    shape: tf.TensorShape
     needs_all_rows: bool
+
+    @property
+    def rank(self) -> int | None:
+        return self.shape.rank
 
 
 class Arguments(NamedTuple):
@@ -100,9 +104,14 @@ class LossCall:
         counted = [*map(_compat.tensors.mask_of, (y_pred, values))]
         counted += [weights] if self.loss.reduction == "mean_with_sample_weight" else []
         counted = [tf.convert_to_tensor(part) for part in counted if part is not None]
-        rank = values.shape.rank if tf.is_tensor(values) else None
-        terms = _terms_of(values, outer.inner) if rank == 0 and outer.inner else [counted]
-        return Result(value, terms, rank, outer.needs_all_rows)
+        shape = values.shape if tf.is_tensor(values) else tf.TensorShape(None)
+        terms = _terms_of(values, outer.inner) if shape.rank == 0 and outer.inner else [counted]
+        return Result(value, terms, shape, outer.needs_all_rows)
+
+
+def name_of(loss: Loss) -> str:
+    """Keras 2 gives a loss no name unless the user does."""
+    return loss.name or type(loss).__name__
 
 
 def is_twin(loss: Loss) -> bool:

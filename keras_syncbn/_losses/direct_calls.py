@@ -46,12 +46,12 @@ def _around_loss(
     way = choosing.way_of(call, is_compiled=False)
     if way is Way.ALL_ROWS and not _collectives.can_communicate():
         _warnings.warn(
-            f"The loss '{loss.name}' may mix the rows of a batch, but it is called in a branch, a "
-            "loop or a `tf.function` of the step's own, where the replicas cannot communicate. So "
-            "each takes it on its own rows. Call it outside, or pass `loss_splits=True` to "
-            "`prepare` if it treats each row alone."
+            f"The loss '{calls.name_of(loss)}' may mix the rows of a batch, but it is called in a "
+            "branch, a loop or a `tf.function` of the step's own, where the replicas cannot "
+            "communicate. So it is the mean of what each takes on its own rows. Call it outside, "
+            "or pass `loss_splits=True` to `prepare` if it treats each row alone."
         )
-        way = Way.AS_IT_IS
+        way = Way.OWN_ROWS
     if way is Way.AS_IT_IS:
         return _as_it_is(call)
     return in_step.value_for_caller(call, choosing.take(call, way, size), size)

@@ -28,6 +28,10 @@ _OTHER_ROWS = (
     "its targets, outputs and weights do not all have one row for each of the batch's. Put "
     "several views of a row along another axis"
 )
+_FIXED_ROWS = (
+    "it returns values for only as many rows as one replica has. Have it read the number of rows "
+    "from its arguments"
+)
 
 
 class Gathering:
@@ -80,6 +84,12 @@ class Gathering:
     def unless_padded(self, value: tf.Tensor) -> tf.Tensor:
         """Returns the value, or raises if any replica's arguments were padded."""
         return self._checked(value, ~self._was_padded, _OTHER_LENGTHS)
+
+    def unless_for_one_replica(self, value: tf.Tensor, length: int) -> tf.Tensor:
+        """Returns the value, or raises if each replica has just as many rows as this length."""
+        if self._rows is None or any(length in tensor.shape[1:] for tensor in self._tensors):
+            return value
+        return self._checked(value, tf.reduce_any(tf.not_equal(self._rows, length)), _FIXED_ROWS)
 
     def _take_apart(self, part: Nest, fill: float) -> Callable[[list[tf.Tensor]], Nest]:
         if isinstance(part, tf.SparseTensor):

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from keras_syncbn import _collectives, _step, _warnings
-from keras_syncbn._compat import tf_internals
+from keras_syncbn._compat import one_device, tf_internals
 from keras_syncbn._layer.gradients import with_gradient
-from keras_syncbn._losses.calls import Loss, LossCall, Result
+from keras_syncbn._losses.calls import Loss, LossCall, Result, name_of
 from keras_syncbn._losses.gathering import Gathering
 from keras_syncbn._sizes import Size
 
@@ -42,8 +42,11 @@ def of_all_rows(call: LossCall, rows: tf.Tensor | None = None, way_out: str = ""
     if _collectives.replica_count() == 1:
         return Part(call.run_as_on_one_device(), True)
     gathering = Gathering(call.arguments, functools.partial(refusal, call, way_out), rows)
-    result = call.on(gathering.whole).run_as_on_one_device()
+    with one_device.counting_once():
+        result = call.on(gathering.whole).run_as_on_one_device()
     value = result.value
+    if result.rank and result.shape[0]:
+        value = gathering.unless_for_one_replica(value, result.shape[0])
     if result.rank is not None and result.rank < gathering.masked_axes > 1:
         # The loss has mixed the positions, so it would take the padding for data.
         value = gathering.unless_padded(value)
@@ -53,7 +56,9 @@ def of_all_rows(call: LossCall, rows: tf.Tensor | None = None, way_out: str = ""
 
 
 def refusal(call: LossCall, way_out: str, cause: str) -> str:
-    return f"The loss '{call.loss.name}' cannot be taken on all replicas' rows: {cause}.{way_out}"
+    return (
+        f"The loss '{name_of(call.loss)}' cannot be taken on all replicas' rows: {cause}.{way_out}"
+    )
 
 
 def as_term_of_total(call: LossCall, part: Part, size: Size) -> tf.Tensor:
@@ -105,7 +110,7 @@ def warn_if_accumulated(loss: Loss) -> None:
         if loss not in _warned and graph() is tf_internals.enclosing_function():
             _warned.add(loss)
             _warnings.warn(
-                f"The loss '{loss.name}' mixes the rows of a batch, but "
+                f"The loss '{name_of(loss)}' mixes the rows of a batch, but "
                 "`gradient_accumulation_steps` joins separate batches, so it is taken on each of "
                 "them alone. For the whole batch's loss, stop accumulating, and make the batch "
                 "fit with `prepare(model, recompute=True)` or `micro_batch_size`."

@@ -85,7 +85,8 @@ def _tracking(
     update: Callable[..., Any], metric: Any, values: Nest, sample_weight: Nest = None
 ) -> Any:
     """Gives a `Mean` the whole of a part, and leaves out the NaN of a replica without rows."""
-    values, size = whole(values), _step.current().size if _collectives.replica_count() > 1 else None
+    size = _step.current().size if _collectives.replica_count() > 1 else None
+    values = tf.nest.map_structure(whole, values) if size else whole(values)
     is_number = (
         isinstance(values, tf.Tensor) and values.shape.rank == 0 and values.dtype.is_floating
     )

@@ -281,5 +281,6 @@ def _mixed_up(place: int, tensor: str) -> ValueError:
         "share the model's Python objects, and take turns wherever a layer, a loss or the "
         "optimizer communicates. Return the tensor from `call`, or pass it to `add_loss`, or keep "
         "it in an attribute of a layer or model of your own class. Each call must first give that "
-        "attribute a new value, list or dict."
+        "attribute a new value, list or dict. If losses share it and treat each row alone, pass "
+        "`loss_splits=True` to `prepare`."
     )

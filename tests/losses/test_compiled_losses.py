@@ -270,3 +270,23 @@ def test_under_accumulation_keras_dice_warns_once():
     with pytest.warns(ksb.SyncBNWarning, match="micro_batch_size") as caught:
         model.fit(X, Y, 2, verbose=0)
     assert sum(warning.category is ksb.SyncBNWarning for warning in caught) == 1
+
+
+def test_a_metric_that_a_gathered_loss_updates_counts_each_row_once():
+    with h.scope(2):
+        rows = keras.metrics.Sum()
+
+    def counting(y_true, y_pred):
+        rows.update_state(tf.ones_like(y_true[:, 0]))
+        return by_constant(y_true, y_pred)
+
+    fitted(2, counting)
+    assert float(rows.result()) == len(X)
+
+
+def test_a_loss_for_a_fixed_number_of_rows_is_refused():
+    def first_four(y_true, y_pred):
+        return tf.stack([tf.reduce_sum(y_pred[i] - y_true[i]) for i in range(4)])
+
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"as one replica has.*loss_splits"):
+        fitted(2, first_four, (X[:8], Y[:8]))

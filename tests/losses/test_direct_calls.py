@@ -136,3 +136,29 @@ def test_a_step_that_sums_and_divides_by_itself_is_left_alone():
         return (summed + tf.reduce_sum(by_row)) / 9
 
     h.assert_close(fitted(2, step)[:2], fitted(0, step)[:2])
+
+
+def test_one_number_in_a_branch_is_the_mean_over_the_replicas():
+    reduced = Reduced()
+
+    def loss_of(model, y, predicted):
+        return tf.cond(tf.size(y) > 0, lambda: reduced(y, predicted), lambda: 0.0)
+
+    with pytest.warns(ksb.SyncBNWarning, match="the mean of what each takes on its own rows"):
+        found = fitted(2, loss_of)
+    h.assert_close(found[:2], fitted(0, loss_of)[:2])
+
+
+def test_a_list_of_parts_that_is_given_to_a_mean_counts_whole():
+    mse, means = Mse(), []
+
+    def loss_of(model, y, predicted):
+        loss = mse(y, predicted)
+        means[-1].update_state([loss, 3 * loss])
+        return loss
+
+    for replicas in (0, 2):
+        with h.scope(replicas):
+            means.append(keras.metrics.Mean())
+        fitted(replicas, loss_of)
+    h.assert_close([means[1].result()], [means[0].result()])
