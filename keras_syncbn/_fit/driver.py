@@ -114,6 +114,8 @@ class Driver:
         pieces = self._split(_compat.tensors.with_nones(batch))
         with contextlib.ExitStack() as stack:
             stack.enter_context(compiled_calls.where_wanted(self._model))
+            if self._is_distributed:
+                stack.enter_context(tf.variable_creator_scope(_made_at_once))
             if self._kind == "train":
                 stack.enter_context(frozen_layers.as_before(self._model))
             of_pieces = [self._traced_piece(piece) for piece in pieces]
@@ -171,6 +173,15 @@ def run_step(model: Model, kind: Kind, own_step: Callable[[Nest], Nest], data: N
         if has_keras_steps or outer.model or not isinstance(returned, dict):
             return returned
         return {name: reporting.whole(value) for name, value in returned.items()}
+
+
+def _made_at_once(make: Callable[..., tf.Variable], **options: Any) -> tf.Variable:
+    """Makes a weight outside the graph, for a layer that is first called in the step.
+
+    TensorFlow would put the step into a branch to initialize it, where a collective may fail.
+    """
+    with tf.init_scope() if callable(options.get("initial_value")) else contextlib.nullcontext():
+        return make(**options)
 
 
 def _has_memory(model: Model) -> bool:

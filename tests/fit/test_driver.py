@@ -7,7 +7,7 @@ import tensorflow as tf
 import keras_syncbn as ksb
 from keras_syncbn._fit.driver import Driver
 from tests.helpers import harness as h
-from tests.helpers import models
+from tests.helpers import models, trainers
 from tests.helpers.harness import keras
 
 X = np.concatenate(h.pieces([(5, 3)] * 4)) / 4
@@ -210,3 +210,12 @@ def test_a_metric_that_a_step_logs_covers_all_replicas(mode):
     error = np.mean((X[:17].astype("float64").sum(1, keepdims=True) - Y[:17]) ** 2)
     expected = {"error": error, "renamed": error, "root": error**0.5, "loss": Y[16, 0]}
     h.assert_close(list(logs.values()), [expected[name] for name in logs])
+
+
+def test_a_trainer_without_call_makes_its_last_weights_in_a_step_with_a_loss_scaler():
+    keras.mixed_precision.set_global_policy("mixed_float16")
+    build, data = trainers.simclr()
+    with h.scope(2):
+        model = ksb.prepare(build())
+    logs = model.fit(*data, 12, verbose=0).history
+    assert model.head.built and np.isfinite(logs["contrastive"]).all()

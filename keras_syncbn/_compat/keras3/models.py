@@ -58,6 +58,8 @@ class Connector(keras.Model):
 
     def _maybe_symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
         """Builds on one shard. Keras would average them, which needs equal and local shards."""
+        if type(self).call is keras.Model.call:
+            return  # Keras would fail on a trainer such as a GAN, which it takes on one device.
         if self._distribute_strategy is not None and iterator is not None:
             data_batch = _first_shard(self.distribute_strategy, iterator._get_iterator())
         super()._maybe_symbolic_build(data_batch=data_batch)
