@@ -45,6 +45,7 @@ multi_device_iterator_ops._create_device_dataset = _without_autotuning
 def pytest_addoption(parser):
     parser.addoption("--no-grappler", action="store_true", help="run graphs as they were traced")
     parser.addoption("--draws", default="0:24", help="the seeds of the random programs, as FROM:TO")
+    parser.addoption("--verified-draws", default="0:2", help="the same, for `verify`'s verdicts")
     parser.addoption("--half", type=int, choices=(0, 1), help="run this half of each test's cases")
 
 

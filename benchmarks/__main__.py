@@ -24,6 +24,9 @@ SECTIONS = {
     "largest-batch": "memory.largest_batch",
     "depth": "memory.depth",
     "pytorch": "memory.pytorch",
+    "verify-programs": "verification.of_programs",
+    "verify-applications": "verification.of_applications",
+    "verify-time": "verification.beside_a_first_step",
     "gpu": "gpu.through_tensorflow",
 }
 

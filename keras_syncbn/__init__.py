@@ -12,6 +12,8 @@ from keras_syncbn._measuring.precise_bn import PreciseBN
 from keras_syncbn._measuring.recalibration import recalibrate
 from keras_syncbn._optimizer.wrapper import wrap_optimizer
 from keras_syncbn._statistics.ownership import is_statistic
+from keras_syncbn._verifying.verification import Verification
+from keras_syncbn._verifying.verifying import verify
 from keras_syncbn._warnings import SyncBNWarning
 
 __version__ = "0.3.0"
@@ -22,6 +24,7 @@ __all__ = [
     "LayerAudit",
     "PreciseBN",
     "SyncBNWarning",
+    "Verification",
     "WholeBatchLoss",
     "advise",
     "all_reduce",
@@ -33,6 +36,7 @@ __all__ = [
     "revert",
     "stock_weights",
     "use_xla",
+    "verify",
     "wrap_model",
     "wrap_optimizer",
 ]

@@ -1,7 +1,7 @@
 """The only code that knows which Keras is running, or that touches a private name.
 
-`layers`, `losses`, `models` and `optimizers` offer the same names for Keras 3 and 2. Their hooks
-reach the rest of the package only through the protocols in `hooks`.
+`experiments`, `layers`, `losses`, `models` and `optimizers` offer the same names for Keras 3 and 2.
+Their hooks reach the rest of the package only through the protocols in `hooks`.
 """
 
 from typing import TYPE_CHECKING
@@ -11,6 +11,7 @@ from keras_syncbn._compat import (
     files,
     graphs,
     one_device,
+    process_state,
     replica_threads,
     snapshots,
     tapes,
@@ -29,6 +30,7 @@ from keras_syncbn._compat.selection import (
     Variable,
     class_reference,
     has_keras_steps,
+    has_keras_training,
     instance_of,
     keras,
     set_class,
@@ -51,6 +53,6 @@ from keras_syncbn._compat.variables import (
 )
 
 if TYPE_CHECKING or KERAS_3:
-    from keras_syncbn._compat.keras3 import layers, losses, models, optimizers
+    from keras_syncbn._compat.keras3 import experiments, layers, losses, models, optimizers
 else:
-    from keras_syncbn._compat.keras2 import layers, losses, models, optimizers
+    from keras_syncbn._compat.keras2 import experiments, layers, losses, models, optimizers

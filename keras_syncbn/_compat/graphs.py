@@ -12,15 +12,25 @@ from tensorflow.python.framework import auto_control_deps, ops
 from keras_syncbn._compat.tf_internals import tensors_among
 from keras_syncbn._patching import patched
 
+# These are the keys of all uses of `separate_traces` that have not ended.
+_keys: list[object] = []
 
-def separate_traces(key: str | None = None) -> contextlib.AbstractContextManager[None]:
+
+@contextlib.contextmanager
+def separate_traces(key: str | None = None) -> Iterator[None]:
     """Within this, a `tf.function` shares its traces only with calls that have the same key."""
-    token = key or object()
 
     def keyed_apart(make: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *scope: (key := make(*scope))._replace(context=(key.context, token))
+        return lambda *scope: (made := make(*scope))._replace(
+            context=(made.context, frozenset(_keys))
+        )
 
-    return patched(function_context, "make_function_context", keyed_apart)
+    _keys.append(token := key or object())
+    try:
+        with patched(function_context, "make_function_context", keyed_apart):
+            yield
+    finally:
+        _keys.remove(token)
 
 
 def when_traced(callback: Callable[[], None]) -> None:

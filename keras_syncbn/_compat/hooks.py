@@ -15,6 +15,8 @@ Pair = tuple[tf.Tensor | tf.IndexedSlices | None, Variable]
 Pairs = list[Pair]
 # The step of the optimizer class that was wrapped.
 BaseStep = Callable[[Pairs], object]
+# This is given an optimizer, what that will apply, and whether the replicas have summed it already.
+GradientListener = Callable[[Any, Pairs, bool], None]
 
 # The base of a class that is only ever combined with one of Keras's, and uses its attributes.
 if TYPE_CHECKING:

@@ -76,3 +76,9 @@ def has_keras_steps(model_class: type[Model]) -> bool:
     """Whether a class trains and tests with the steps that Keras has written."""
     own = model_class.train_step, model_class.test_step
     return own == (keras.Model.train_step, keras.Model.test_step)
+
+
+def has_keras_training(model_class: type[Model]) -> bool:
+    """Whether Keras has written both a class's training step and its total loss."""
+    own = model_class.train_step, model_class.compute_loss
+    return own == (keras.Model.train_step, keras.Model.compute_loss)

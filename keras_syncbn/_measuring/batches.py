@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 
 import tensorflow as tf
 
-from keras_syncbn import _arguments, _compat, _warnings
+from keras_syncbn import _arguments, _compat, _rows, _warnings
 from keras_syncbn._compat import Model, Nest, keras
 from keras_syncbn._measuring import probes
 
@@ -101,6 +101,33 @@ def read(
     return dataset, int(tf.data.INFINITE_CARDINALITY if endless else tf.data.UNKNOWN_CARDINALITY)
 
 
+def first_rows(caller: str, model: Model, data: Nest, count: int) -> tuple[Nest, bool]:
+    """Returns the data's first rows as one batch, and whether its batches have a fixed size."""
+    dataset, _ = read(model, data, count, with_targets=True)
+    taken: list[Nest] = []
+    found = 0
+    for batch in map(_compat.tensors.with_nones, dataset):
+        sizes = set(map(int, _rows.counts(batch)))
+        if len(sizes) > 1:
+            if taken or int(_compat.tensors.rows_of_batch(batch)) != count:
+                raise ValueError(
+                    f"The tensors of a batch have different numbers of rows, {sorted(sizes)}, so "
+                    f"`{caller}` cannot cut or join batches. Pass the data's own `batch_size`."
+                )
+            return batch, False
+        taken.append(_rows.between(batch, 0, count - found))
+        if (found := found + max(sizes, default=count)) >= count:
+            specs = tf.nest.flatten(dataset.element_spec)
+            is_fixed = any(
+                isinstance(s, tf.TensorSpec) and s.shape.rank and s.shape[0] for s in specs
+            )
+            return _rows.joined(taken), is_batched(data) and is_fixed
+    raise ValueError(
+        f"`data` has {found} rows, but `{caller}` needs {count} for one update. Pass more rows, or "
+        "a smaller `batch_size`."
+    )
+
+
 class _InputsOf(keras.utils.Sequence):
     """Keras cannot read a sequence whose targets are None."""
 
@@ -143,7 +170,7 @@ def _has_targets(model: Model, data: Nest) -> bool:
     inputs = getattr(model, "inputs", None)
     if inputs is not None:
         return len(inputs) != len(tf.nest.flatten(data))
-    shape = (model.get_build_config() or {}).get("input_shape", [()])
+    shape = (model.get_build_config() or {}).get("input_shape", ())
     return not any(tf.nest.is_nested(size) for size in shape)
 
 

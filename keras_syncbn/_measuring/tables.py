@@ -22,7 +22,7 @@ def as_html(table: Table, text: str) -> str:
     def line(tag: str, cells: Sequence[str]) -> str:
         return f"<tr>{''.join(f'<{tag}>{html.escape(cell)}</{tag}>' for cell in cells)}</tr>"
 
-    rows = line("th", table[0]) + "".join(line("td", cells) for cells in table[1:])
+    rows = "".join(line("td" if place else "th", cells) for place, cells in enumerate(table))
     # The classes keep notebooks from reading dollar signs as mathematics.
     classes = 'class="tex2jax_ignore mathjax_ignore"'
     return f"<table {classes}>{rows}</table><pre {classes}>{html.escape(text)}</pre>"

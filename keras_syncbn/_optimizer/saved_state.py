@@ -33,6 +33,11 @@ class SavedState:
             _compat.optimizers.save_with(self._optimizer, _full(name), variable)
         return self._by_name[name]
 
+    def clear(self) -> None:
+        """Sets all the variables to zero, with which nothing is held or remembered."""
+        for variable in map(_compat.layers.raw, self._by_name.values()):
+            _compat.assign_each_copy(variable, tf.zeros(variable.shape, variable.dtype))
+
     def drop(self) -> None:
         """Leaves the optimizer with only its own variables."""
         while self._by_name:

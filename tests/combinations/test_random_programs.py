@@ -226,7 +226,10 @@ def by_layer(model):
 
 
 def pytest_generate_tests(metafunc):
-    seeds = sorted({*range(*map(int, metafunc.config.option.draws.split(":"))), *FOUND_A_FAULT})
+    if metafunc.function is test_verify_gives_the_right_verdict:
+        seeds = range(*map(int, metafunc.config.option.verified_draws.split(":")))
+    else:
+        seeds = sorted({*range(*map(int, metafunc.config.option.draws.split(":"))), *FOUND_A_FAULT})
     metafunc.parametrize("draw", seeds, ids=lambda seed: f"{seed}-{programs.draw(seed).run}")
 
 
@@ -251,3 +254,26 @@ def test_it_trains_as_a_plain_one(draw, tmp_path):
             for event in events:
                 run.happen(event)
     h.assert_close(ours.results(), plain.results(), 1e-5 if program.policy == "float32" else 5e-3)
+
+
+@pytest.mark.slow
+def test_verify_gives_the_right_verdict(draw):
+    """A program is exact if its layers see the whole update, and else its normalization differs."""
+    program = programs.draw(draw)
+    if program.inputs == "dict":  # Its tensors have other numbers of rows, so it cannot be cut.
+        program = dataclasses.replace(program, inputs="plain")
+    options, steps = program.options, program.steps
+    print(program)
+    keras.mixed_precision.set_global_policy(program.policy)
+
+    def build():
+        ways = {"run_eagerly": program.run == "eager", "jit_compile": program.run == "xla"}
+        model = programs.build(program)
+        model.compile(h.SGD(programs.RATE, gradient_accumulation_steps=steps), "mse", **ways)
+        return model
+
+    x, y = map(np.concatenate, zip(*programs.micro_batches(program, 0)))
+    strategy, rows = h.strategy(program.replicas), min(program.sizes[0])
+    found = ksb.verify(build, (x, y), batch_size=rows, strategy=strategy, verbose=0, **options)
+    is_exact = steps == 1 and (options.get("synchronized") or not program.replicas)
+    assert (found.equal, found.cause) == ((True, None) if is_exact else (False, "normalization"))

@@ -18,6 +18,7 @@ from tests.helpers import (
     parity,
     recomputed,
     reference,
+    trainers,
     workers,
 )
 from tests.helpers import harness as h
@@ -94,6 +95,17 @@ def padded_apart(strategy):
     return [run(masks=True)]
 
 
+def verified(strategy):
+    """The workers read other rows, and must repeat the same rounds where the update differs."""
+    build, (x, y) = trainers.survival()
+    data = x + workers.index(), y
+    found = [
+        ksb.verify(build, data, batch_size=5, strategy=strategy, verbose=0, synchronized=each)
+        for each in (True, False)
+    ]
+    assert [(each.equal, each.cause) for each in found] == [(True, None), (False, "normalization")]
+
+
 def work(directory):
     strategy = tf.distribute.MultiWorkerMirroredStrategy()
     results = {"fit": experiment(strategy.scope()), "branches": branches(strategy)}
@@ -103,6 +115,7 @@ def work(directory):
     results["whole"] = mixing_losses.train(
         strategy.scope(), mixing_losses.dice, batch=3, steps_per_execution=2
     )
+    verified(strategy)
     results["lengths"] = padded_apart(strategy)
     results["recomputed"] = recomputed.train(
         recomputed.unet, h.KERAS_3, strategy.scope(), synchronized=True

@@ -35,6 +35,7 @@ SIGNATURES = {
     "WholeBatchLoss": "(loss, *, name=None)",
     "advise": "(model, data, *, batch_size, micro_batch_size=None, replicas=1, steps=None, "
     "verbose='auto')",
+    "verify": "(build, data, *, batch_size, strategy=None, verbose='auto', **options)",
     "use_xla": "(enabled)",
     "wrap_model": "(model, *, loss_splits=None)",
     "wrap_optimizer": "(optimizer_class, *, bn_momentum=None)",
@@ -51,7 +52,14 @@ def signature(public):
 
 
 def test_public_names_and_signatures():
-    assert set(ksb.__all__) == {*SIGNATURES, "Advice", "Audit", "LayerAudit", "SyncBNWarning"}
+    assert set(ksb.__all__) == {
+        *SIGNATURES,
+        "Advice",
+        "Audit",
+        "LayerAudit",
+        "SyncBNWarning",
+        "Verification",
+    }
     assert {name: signature(getattr(ksb, name)) for name in SIGNATURES} == SIGNATURES
 
 

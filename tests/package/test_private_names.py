@@ -49,7 +49,7 @@ def stock_objects():
     yield component, "_distribute_strategy _handle"
     yield h.strategy(2).extended, "_use_merge_call"
     yield tf.distribute.get_replica_context(), "_merge_call"
-    yield context.context(), "_thread_local_data"
+    yield context.context(), "_rng _seed _thread_local_data"
     yield context.context().zeros_cache(), "_data"
     yield tf.ones(1), "_id"
     yield tf.__internal__.tracking.Trackable(), "_lookup_dependency _track_trackable"
@@ -98,7 +98,9 @@ def stock_objects():
             yield inner, "_is_wrapped_by_loss_scale_optimizer"
         yield layer, "_data_format _flatten_layers _get_training_value _param_shape"
         yield layer, "_non_trainable_weights _trainable_weights _eager_losses _get_input_masks"
+        yield layer, "_set_dtype_policy"
         yield optimizer, "_built _variables"
+        yield _compat.selection.internal("backend"), "_SEED_GENERATOR"
         yield legacy, "_aggregate_gradients _create_all_weights"
         yield legacy, "_track_trackable _weights"
         yield tf.Module(), "_delete_tracking"
@@ -217,12 +219,23 @@ def test_the_stack_is_read_and_objects_are_patched_only_where_the_docs_say():
         return sorted(file for file, called in calls if called == name)
 
     assert callers("currentframe") + callers("_getframe") == ["call_stack.py"]
-    assert callers("patched") == ["base_step.py", "graphs.py", "hooks.py", "tf_internals.py"]
+    assert callers("patched") == [
+        "base_step.py",
+        "experiments.py",
+        "experiments.py",
+        "graphs.py",
+        "hooks.py",
+        "one_device.py",
+        "process_state.py",
+        "process_state.py",
+        "tf_internals.py",
+    ]
 
 
 def test_imports_point_down():
     order = [
         "_commands",
+        "_verifying",
         "_measuring",
         "_conversion",
         "_fit",

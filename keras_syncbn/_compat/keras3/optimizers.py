@@ -60,7 +60,7 @@ class _Hooks(Mixin):
 
     def _intercept(self, pairs: Pairs, base_step: Any) -> None:
         if pairs:
-            _build_once(self, [variable for _, variable in pairs])
+            build_once(self, [variable for _, variable in pairs])
             self._syncbn.apply(pairs, base_step)
 
     def _get_current_learning_rate(self) -> Any:
@@ -101,7 +101,7 @@ class _ScalerHooks(Mixin):
     @tf.autograph.experimental.do_not_convert
     def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
         if trainable_variables is not None:
-            _build_once(self, list(trainable_variables))
+            build_once(self, list(trainable_variables))
         variables = self._syncbn.variables if trainable_variables is None else trainable_variables
         if len(grads) == len(variables):  # The inner optimizer refuses anything else.
             grads = [
@@ -162,7 +162,7 @@ def _is_stock_accumulation(optimizer: Optimizer, saved: int) -> bool:
     return saved == base + len(weights_among(updater.variables))
 
 
-def _build_once(optimizer: Optimizer, variables: list[Variable]) -> None:
+def build_once(optimizer: Optimizer, variables: list[Variable]) -> None:
     """Builds outside the graph and for all replicas, as some optimizers assign their new slots."""
 
     def build(_: tf.distribute.Strategy) -> None:
