@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
+import numpy as np
 import tensorflow as tf
 
 from keras_syncbn import _arguments
@@ -139,3 +140,35 @@ def _sum_in_rows(tensor: tf.Tensor, row: tf.Tensor, rows: int) -> tf.Tensor:
     paddings = [[row, rows - 1 - row]] + [[0, 0]] * tensor.shape.rank
     (total,) = sum_all([tf.pad(tensor[None], paddings)])
     return tf.ensure_shape(total, [rows, *tensor.shape])
+
+
+def has_other_workers(strategy: tf.distribute.Strategy) -> bool:
+    replicas = strategy.num_replicas_in_sync
+    return replicas > 1 and replicas > len(strategy.extended.worker_devices)
+
+
+def sum_over_workers(strategy: tf.distribute.Strategy, own: np.ndarray) -> np.ndarray:
+    """Adds up one array from each worker. It is called eagerly, outside `strategy.run`."""
+    if not has_other_workers(strategy):
+        return own
+    local = len(strategy.extended.worker_devices)
+    values = strategy.experimental_distribute_values_from_function(
+        lambda context: tf.constant(own * (context.replica_id_in_sync_group % local == 0))
+    )
+    return strategy.reduce("SUM", values, axis=None).numpy()
+
+
+def on_any_worker(strategy: tf.distribute.Strategy, holds: bool) -> bool:
+    return bool(sum_over_workers(strategy, np.array(holds, np.int64)))
+
+
+def of_all_workers(strategy: tf.distribute.Strategy, own: list[int]) -> np.ndarray:
+    """Returns a number for every replica, given those of this worker's."""
+    if not has_other_workers(strategy):
+        return np.array(own)
+    places = strategy.experimental_distribute_values_from_function(
+        lambda c: c.replica_id_in_sync_group
+    )
+    every = np.zeros(strategy.num_replicas_in_sync, np.int64)
+    every[list(strategy.experimental_local_results(places))] = own
+    return sum_over_workers(strategy, every)

@@ -41,7 +41,7 @@ class ReplicaLocal(Generic[Value]):
         self._of(tf.distribute.get_strategy())[local_replica()] = value
 
     @contextlib.contextmanager
-    def using(self, value: Value) -> Iterator[None]:
+    def using(self, value: Value | None) -> Iterator[None]:
         """Within this, the calling replica has this value."""
         before = self.get()
         self.set(value)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from keras_syncbn import _collectives, _compat
+from keras_syncbn import _collectives, _compat, _rows
 from keras_syncbn._compat import Nest
 
 # A loss divides by the sum of some masks and sample weights, or else by one of these two.
@@ -44,6 +44,7 @@ class Size:
 
     def __init__(self, data: Nest, has_memory: bool) -> None:
         self.rows = self.rows_of_batch = self._total_rows = _compat.tensors.rows_of_batch(data)
+        self._data = tf.nest.flatten(data)
         self.share: tf.Tensor | None = None
         self.is_in_loss, self.totals = False, 0
         self.values: list[tf.Tensor] = []
@@ -70,6 +71,16 @@ class Size:
         finally:
             self.is_in_loss = False
 
+    @property
+    def known_rows(self) -> int | None:
+        """The rows of the data, if they are known while tracing."""
+        return next(
+            (part.shape[0] for part in self._data if _rows.has_rows(part) and part.shape.rank), None
+        )
+
+    def is_among_data(self, tensor: tf.Tensor) -> bool:
+        return any(tensor is part for part in self._data)
+
     def share_of_batch(self) -> tf.Tensor:
         """Returns `share`, also before any total loss has been computed."""
         if self.share is None:
@@ -94,7 +105,7 @@ class Size:
         self, counted: list[tf.Tensor], of_all_rows: bool, is_divisor: bool
     ) -> tf.Tensor | None:
         """Returns this replica's share of the sum of a product, which a loss may divide by."""
-        own = _sum_of_product(counted)
+        own = sum_of_product(counted)
         share, total = (None, own) if of_all_rows else _share_and_total(own)
         if is_divisor:
             self._divisors[tuple(part.ref() for part in counted)] = total
@@ -119,7 +130,7 @@ class Size:
             self.share, self._total_rows = _share_and_total(self.rows)
 
 
-def _sum_of_product(parts: list[tf.Tensor]) -> tf.Tensor:
+def sum_of_product(parts: list[tf.Tensor]) -> tf.Tensor:
     """Sums the product of masks and sample weights, which Keras aligns on their first axes."""
     return tf.reduce_sum(
         functools.reduce(tf.multiply, (tf.transpose(tf.cast(part, tf.float32)) for part in parts))

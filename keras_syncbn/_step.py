@@ -18,13 +18,42 @@ from keras_syncbn._sizes import Size
 
 
 @dataclasses.dataclass
+class Kept:
+    """What the pieces of a driver's batches leave for each other, for as long as its traces."""
+
+    # These are the places in the step where a loss needs the whole batch, in their order.
+    needs: list[Any] = dataclasses.field(default_factory=list)
+    # Each updater has its `PieceSums` here.
+    sums: dict[Any, Any] = dataclasses.field(default_factory=dict)
+    # These layers hold the moments of calls that no optimizer has taken.
+    layers: dict[Any, None] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass
+class Piece:
+    """Describes one piece of a batch that `micro_batch_size` has split, on all replicas."""
+
+    rows: tf.Tensor
+    # This is its part of the batch's rows.
+    share: tf.Tensor
+    # The memories of `accumulated=True` take the batch to have this many pieces.
+    remembered: tf.Tensor
+    graph: tf.Graph
+    kept: Kept
+    # For each of the worker's replicas, this has a record for each of the needs that it has met.
+    records: dict[int, list[Any]] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass
 class Step:
-    """Describes the piece of a batch that one replica is running."""
+    """Describes what one replica is running."""
 
     # This is the wrapped model whose step it is.
     model: Model | None = None
     # The losses count the piece here. Replicas and micro-batches are weighted by the result.
     size: Size | None = None
+    # This is None unless the batch is split. If it is, no optimizer updates within the step.
+    piece: Piece | None = None
     # These are the updaters of the model's optimizers, which take their weight from `size`.
     updaters: Collection[Any] = ()
     # If the model has Keras's own `train_step`, this is its graph. An optimizer is sure to come.

@@ -22,7 +22,7 @@ from keras_syncbn._commands.float64_training import (
     TANH_LAYERS,
     Reference,
 )
-from keras_syncbn._compat import KERAS_3, Config, keras
+from keras_syncbn._compat import Config, keras
 
 _TOLERANCE = 1e-4
 _UPDATES = 12
@@ -45,7 +45,7 @@ MODES = (
     Mode("accumulated=True", {"accumulated": True}, steps=2),
     Mode('updates="call"', {"updates": "call"}),
     Mode("prepare", {"fuse": True, "momentum_warmup": True}),
-    *[Mode("recompute=True", {"fuse": True, "recompute": True})] * KERAS_3,
+    Mode("recompute=True", {"fuse": True, "recompute": True}),
     Mode("WholeBatchLoss", {}, whole_batch_loss=True),
     Mode("jit_compile=True", {}, jit=True),
 )

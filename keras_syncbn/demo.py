@@ -11,7 +11,7 @@ import tensorflow as tf
 import keras_syncbn as ksb
 from keras_syncbn._commands import devices
 from keras_syncbn._commands.float64_training import TrueStatistics
-from keras_syncbn._compat import KERAS_3, Model, keras
+from keras_syncbn._compat import Model, keras
 
 layers = keras.layers
 _BATCH = 96
@@ -54,9 +54,8 @@ def _show(strategy: tf.distribute.Strategy, accumulate: int, epochs: int) -> Non
         _accuracy(model, _STEPS) for model in (_dense(), ksb.prepare(_dense(), **advice.options))
     ]
     print(f"   If the batch is not split, it reaches {_accuracy(_dense(), 1):.1%}.")
-    option = "recompute" if KERAS_3 else "fuse"
-    print(f"3. Measuring a step of 16 convolutions, with `{option}=True`.", flush=True)
-    memory = [_peak_megabytes(model) for model in (_deep(), ksb.prepare(_deep(), **{option: True}))]
+    print("3. Measuring a step of 16 convolutions, with `recompute=True`.", flush=True)
+    memory = [_peak_megabytes(model) for model in (_deep(), ksb.prepare(_deep(), recompute=True))]
     replicas = strategy.num_replicas_in_sync
     print(f"4. Comparing the statistics of {replicas} replicas with float64.\n", flush=True)
     means, variances = zip(*(_errors(ours, strategy, accumulate, epochs) for ours in (False, True)))
@@ -89,9 +88,7 @@ def _dense(depth: int = 3) -> Model:
 def _deep() -> Model:
     stack = [keras.Input((64,)), layers.Reshape((8, 8, 1))]
     for _ in range(16):
-        # Keras 2 has only `fuse` to show, which saves little on a ReLU.
-        activation = layers.ReLU() if KERAS_3 else layers.Activation("swish")
-        stack += [layers.Conv2D(32, 3, padding="same"), layers.BatchNormalization(), activation]
+        stack += [layers.Conv2D(32, 3, padding="same"), layers.BatchNormalization(), layers.ReLU()]
     return keras.Sequential([*stack, layers.Flatten(), layers.Dense(10)])
 
 

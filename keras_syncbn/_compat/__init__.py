@@ -12,6 +12,7 @@ from keras_syncbn._compat import (
     graphs,
     one_device,
     process_state,
+    pruning,
     replica_threads,
     snapshots,
     tapes,

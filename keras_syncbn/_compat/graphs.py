@@ -1,8 +1,9 @@
 """Reads and changes a graph while it is being traced."""
 
 import contextlib
+import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -96,6 +97,34 @@ def may_read_data(tensor: tf.Tensor, except_through: list[tf.Tensor]) -> bool:
     return False
 
 
+def ancestors(operations: Iterable[tf.Operation], with_control: bool = False) -> list[tf.Operation]:
+    """Returns these ops and those that they come from, each after all that it needs."""
+    found: dict[tf.Operation, None] = {}
+    waiting = [(operation, False) for operation in operations]
+    while waiting:
+        operation, has_all_inputs = waiting.pop()
+        if has_all_inputs or operation in found:
+            found[operation] = None
+            continue
+        needed = [tensor.op for tensor in operation.inputs]
+        needed += operation.control_inputs if with_control else []
+        waiting += [(operation, True), *((each, False) for each in needed if each not in found)]
+    return list(found)
+
+
+_SELECTING_ROWS = re.compile("Where|Unique|DynamicPartition|NonMaxSuppression|Ragged|SparseTo")
+
+
+def may_select_rows(tensor: tf.Tensor) -> bool:
+    """Whether the values in the data may decide how long a tensor is. An eager one always may."""
+    if not tf.is_symbolic_tensor(tensor):
+        return True
+    if tensor.shape.is_fully_defined():
+        return False
+    kinds = (kind for op in ancestors([tensor.op]) for kind in (op.type, *types_inside(op)))
+    return any(map(_SELECTING_ROWS.match, kinds))
+
+
 def is_stateful(operation: tf.Operation) -> bool:
     return operation._is_stateful
 
@@ -154,8 +183,14 @@ def copy_operation(operation: tf.Operation, inputs: list[tf.Tensor]) -> tf.Opera
 
 
 def drop_unread_captures(graph: tf.Graph) -> None:
-    """Keeps a function from asking its caller for tensors that it no longer reads."""
+    """Keeps a function from asking its caller for tensors that it no longer reads.
+
+    It gets a zero for each, because older versions of XLA refuse a placeholder that is not fed.
+    """
     for outer, placeholder in list(graph.captures):
-        if not placeholder.consumers() and placeholder.dtype != tf.resource:
+        if not placeholder.consumers() and placeholder.dtype.is_numeric:
             graph.function_captures.pop(id(outer))
             graph.inputs[:] = [tensor for tensor in graph.inputs if tensor is not placeholder]
+            with tf.init_scope():
+                zero = tf.zeros([0] * (placeholder.shape.rank or 0), placeholder.dtype)
+            graph.add_capture(zero, placeholder)

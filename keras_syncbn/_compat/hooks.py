@@ -1,7 +1,7 @@
 """What the hooks of both Keras generations expect from the rest of the package."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import tensorflow as tf
@@ -35,7 +35,7 @@ class Aggregation(NamedTuple):
 class Batches(NamedTuple):
     """The batches of one execution, if they are read before the graph runs."""
 
-    values: list[Nest]
+    values: Iterable[Nest]
     spec: Nest = None  # if given, one trace for this spec serves all of them
 
 
@@ -70,6 +70,8 @@ class Interceptor(Protocol):
     def schedule_step(self, updates: tf.Tensor) -> tf.Tensor: ...
 
     def in_base_step(self) -> bool: ...
+
+    def is_in_piece(self) -> bool: ...
 
     def base_view(self) -> contextlib.AbstractContextManager[None]: ...
 

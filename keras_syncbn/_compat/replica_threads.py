@@ -38,7 +38,10 @@ def outside_inner_graphs() -> contextlib.AbstractContextManager[object]:
     return tf.init_scope() if run_is_eager() else thread.graph.as_default()
 
 
-def own_variable(value: object, name: str) -> tf.Variable:
+def own_variable(value: object, name: str, any_shape: bool = False) -> tf.Variable:
     """Makes a plain variable on the calling replica's device, of which the others know nothing."""
+    shape = tf.TensorShape(None) if any_shape else None
     with tf.init_scope():
-        return resource_variable_ops.ResourceVariable(value, trainable=False, name=name)
+        return resource_variable_ops.ResourceVariable(
+            value, trainable=False, name=name, shape=shape
+        )

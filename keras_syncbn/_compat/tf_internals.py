@@ -11,8 +11,9 @@ from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl import api as autograph_api
+from tensorflow.python.distribute import distribute_utils, values
 from tensorflow.python.eager import context, forwardprop_util, record
-from tensorflow.python.framework import config, kernels, ops
+from tensorflow.python.framework import config, kernels, none_tensor, ops
 from tensorflow.python.saved_model import save_context
 
 from keras_syncbn._patching import patched
@@ -149,6 +150,44 @@ def keeping_merge_calls(
 def guard_merges(replica: tf.distribute.ReplicaContext, guard: Callable[..., Any]) -> None:
     """Sends a replica's `merge_call`s to `guard`, with the original before their arguments."""
     replica._merge_call = functools.partial(guard, replica._merge_call)
+
+
+def of_replica(distributed_values: Any, place: int) -> Any:
+    """Returns the values of the replica at this place among the worker's."""
+    return distribute_utils.select_replica(place, distributed_values)
+
+
+def distributed(by_replica: list[Any]) -> Any:
+    """Returns one structure of distributed values, given one for each of the worker's replicas."""
+
+    def joined(*parts: Any) -> Any:
+        return parts[0] if len(parts) == 1 or parts[0] is None else values.PerReplica(parts)
+
+    return tf.nest.map_structure(joined, *by_replica)
+
+
+def specs_of(structure: Any) -> Any:
+    """Returns the structure with a spec in place of each tensor."""
+
+    def spec(part: Any) -> Any:
+        is_value = tf.is_tensor(part) or isinstance(part, values.PerReplica)
+        return tf.type_spec_from_value(part) if is_value else part
+
+    return tf.nest.map_structure(spec, structure)
+
+
+def map_shard_specs(change: Callable[[Any], Any], specs: Any) -> Any:
+    """Changes each replica's spec in those of distributed values, and puts None for None."""
+
+    def changed(spec: Any) -> Any:
+        shards = getattr(spec, "_value_specs", [spec])
+        if shards[0] is None or isinstance(shards[0], none_tensor.NoneTensorSpec):
+            return None
+        return (
+            change(shards[0]) if len(shards) == 1 else values.PerReplicaSpec(*map(change, shards))
+        )
+
+    return tf.nest.map_structure(changed, specs)
 
 
 def is_cached_constant(tensor: tf.Tensor) -> bool:

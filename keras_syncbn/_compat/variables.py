@@ -12,6 +12,7 @@ from keras_syncbn._compat.selection import Layer, Variable
 
 _OWNER = "syncbn_layer"
 _listing_all = contextvars.ContextVar("listing_all_as_trainable", default=False)
+_setting_up = contextvars.ContextVar("setting_up", default=False)
 
 
 def mark_statistic(variable: Variable, layer: Layer) -> None:
@@ -52,9 +53,24 @@ def components(variable: Variable) -> tuple[Any, ...]:
     return variable.values if isinstance(variable, tf.distribute.DistributedValues) else (variable,)
 
 
+@contextlib.contextmanager
+def setting_up() -> Iterator[None]:
+    """Within this, variables are made and assigned at once and for good, as no part of a step."""
+    token = _setting_up.set(True)
+    try:
+        with tf.init_scope():
+            yield
+    finally:
+        _setting_up.reset(token)
+
+
+def is_setting_up() -> bool:
+    return _setting_up.get()
+
+
 def assign_each_copy(variable: tf.Variable, value: Any) -> None:
     """Gives all of a variable's copies this value at once, even while a graph is being traced."""
-    with tf.init_scope():
+    with setting_up():
         for copy in components(variable):
             copy.assign(value)
 

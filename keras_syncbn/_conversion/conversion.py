@@ -1,5 +1,6 @@
 """`prepare`, and its parts `convert` and `wrap_model`, and `revert`."""
 
+import enum
 import os
 import tempfile
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from keras_syncbn._conversion import (  # noqa: F401
     weight_files,
 )
 from keras_syncbn._conversion.transaction import all_or_nothing
-from keras_syncbn._fit import frozen_layers
+from keras_syncbn._fit import frozen_layers, pieces
 from keras_syncbn._fit.upkeep import optimizers_of, our_layers, updaters_of
 from keras_syncbn._layer import layer_search
 from keras_syncbn._layer.layer import BatchNormReplica
@@ -25,13 +26,28 @@ from keras_syncbn._losses import choosing
 AnyModel = TypeVar("AnyModel", bound=keras.Model)
 
 
-def prepare(model: AnyModel, *, loss_splits: bool | None = None, **options: Any) -> AnyModel:
+class _Default(enum.Enum):
+    """None switches `micro_batch_size` off, so another value must mean that it is not given."""
+
+    KEPT = enum.auto()
+
+    def __repr__(self) -> str:
+        return "<kept>"
+
+
+def prepare(
+    model: AnyModel,
+    *,
+    loss_splits: bool | None = None,
+    micro_batch_size: int | _Default | None = _Default.KEPT,
+    **options: Any,
+) -> AnyModel:
     """Readies a built model to train as on the whole batch, in place.
 
-    It is `wrap_model(convert(model, **options), loss_splits=loss_splits)`, with `fuse=True`,
-    `momentum_warmup=True` and `trainable_statistics=False` unless they are given or excluded. It
-    also takes a model without batch normalization. A second call changes only the options that it
-    is given. An error or an interrupt leaves the model either as it was or finished.
+    It is `convert` with the `options`, and then `wrap_model` with the other arguments. It passes
+    `fuse=True`, `momentum_warmup=True` and `trainable_statistics=False` unless they are given or
+    excluded. It also takes a model without batch normalization. A second call changes only the
+    options that it is given. An error or an interrupt leaves the model as it was, or finished.
 
     Returns:
         The model. If it was compiled it still is, and its optimizer keeps its slots and its
@@ -43,6 +59,7 @@ def prepare(model: AnyModel, *, loss_splits: bool | None = None, **options: Any)
         True
     """
     layer_search.check_built("prepare", model)
+    set_options = _planned_steps(model, loss_splits, micro_batch_size)
     layers = layer_search.normalizations(model)
 
     def with_defaults(layer: Layer) -> Config:
@@ -60,7 +77,7 @@ def prepare(model: AnyModel, *, loss_splits: bool | None = None, **options: Any)
             serialization.wrap(each)
         apply()
         for each in (model, *compiled):
-            _set_loss_splits(each, loss_splits)
+            set_options(each)
             serialization.wrap(each)
             for updater in updaters_of(each):
                 updater.follow_conversion(each)
@@ -84,7 +101,7 @@ def convert(model: AnyModel, **layer_options: Any) -> AnyModel:
     in between or not, runs inside that layer's kernels in training. That changes no result.
 
     With `recompute=True`, a traced training step keeps only a few activations, and computes the
-    others again in the backward pass. That changes no result either. It needs Keras 3.
+    others again in the backward pass. That changes no result either.
 
     Returns:
         The model. It is uncompiled. Compile again any other model that holds a converted layer.
@@ -121,8 +138,6 @@ def _planned(
     recompute = _arguments.flag(
         "recompute", given.get("recompute", serialization.recomputes(model))
     )
-    if recompute:
-        _compat.layers.check_repeatable()
     if not layers:
         LayerOptions(**_of_layers(given))
     plans = [swapping.plan(layer, _of_layers(options_for(layer))) for layer in layers]
@@ -143,7 +158,12 @@ def _of_layers(options: Config) -> Config:
     return {name: value for name, value in options.items() if name != "recompute"}
 
 
-def wrap_model(model: AnyModel, *, loss_splits: bool | None = None) -> AnyModel:
+def wrap_model(
+    model: AnyModel,
+    *,
+    loss_splits: bool | None = None,
+    micro_batch_size: int | _Default | None = _Default.KEPT,
+) -> AnyModel:
     """Makes a model's `compile` wrap its optimizer, and its `fit` work under any split, in place.
 
     `fit`, `evaluate` and `predict` then run on multiple workers, with batches that do not divide,
@@ -158,20 +178,37 @@ def wrap_model(model: AnyModel, *, loss_splits: bool | None = None) -> AnyModel:
         model: Any Keras model.
         loss_splits: True says that your own losses treat each row alone too, and saves the
             gathering. None keeps what the model has, which at first is False.
+        micro_batch_size: Each replica takes its rows of a batch in pieces of this many. The batch
+            is still one update, and its loss reaches across the pieces. None switches that off.
 
     Returns:
         The model. If it was compiled, it still is, and its optimizer is wrapped.
     """
     layer_search.check_model("wrap_model", model)
+    set_options = _planned_steps(model, loss_splits, micro_batch_size)
     with all_or_nothing(model):
-        _set_loss_splits(model, loss_splits)
+        set_options(model)
         serialization.wrap(model)
     return model
 
 
-def _set_loss_splits(model: Model, loss_splits: bool | None) -> None:
-    if loss_splits is not None:
-        choosing.set_loss_splits(model, _arguments.flag("loss_splits", loss_splits))
+def _planned_steps(
+    model: Model, loss_splits: bool | None, size: int | _Default | None
+) -> Callable[[Model], None]:
+    """Checks the options of a model's steps, and returns a function that gives a model those."""
+    splits = None if loss_splits is None else _arguments.flag("loss_splits", loss_splits)
+    if not isinstance(size, _Default) and (
+        size := _arguments.optional_count("micro_batch_size", size)
+    ):
+        pieces.check_model(model)
+
+    def apply(each: Model) -> None:
+        if splits is not None:
+            choosing.set_loss_splits(each, splits)
+        if not isinstance(size, _Default):
+            pieces.set_size(each, size)
+
+    return apply
 
 
 def revert(model: AnyModel, *, copy: bool = False) -> AnyModel:

@@ -8,6 +8,7 @@ from typing import Any
 from keras_syncbn import _compat, _subclassing
 from keras_syncbn._compat import Config, Layer, Model, keras
 from keras_syncbn._conversion import fused_activations, swapping
+from keras_syncbn._fit import pieces
 from keras_syncbn._fit.upkeep import optimizers_of
 from keras_syncbn._fit.wrapped_model import DrivenModel, WrappedModelMixin, wrap_compiled
 from keras_syncbn._layer import layer_search
@@ -39,6 +40,7 @@ class _RecordsConversions(_compat.layers.KeepsOrder):
         record = {"wrapped": self._syncbn_wrapped, "layers": list(layers)}
         record |= {"recompute": True} if recomputes(self) else {}
         record |= {"loss_splits": True} if choosing.loss_splits(self) else {}
+        record |= {"micro_batch_size": size} if (size := pieces.size_of(self)) else {}
         return {**config, _KEY: record, **_subclassing.describe(self._syncbn_base)}
 
     @classmethod
@@ -121,6 +123,7 @@ def set_recompute(model: Model, recompute: bool) -> None:
 def unmark(container: Layer) -> None:
     vars(container).pop("_syncbn_pending", None)
     choosing.set_loss_splits(container, False)
+    pieces.set_size(container, None)
     _compat.set_class(container, base_class(container))
 
 
@@ -180,6 +183,7 @@ def _base_classes(model: Model) -> list[tuple[Layer, type]]:
 def _restore(container: Layer, record: Config) -> Layer:
     mark(container, record["wrapped"])
     choosing.set_loss_splits(container, record.get("loss_splits", False))
+    pieces.set_size(container, record.get("micro_batch_size"))
     if record.get("recompute"):
         set_recompute(container, True)
     if any(record["layers"]):

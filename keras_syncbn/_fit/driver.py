@@ -1,27 +1,26 @@
 """The owner of a wrapped model's steps. From top to bottom, this is what happens to a batch.
 
     Driver.__call__    Keras asks for the next execution, which is `steps_per_execution` batches.
-    Driver._batch      One batch is split into pieces, each is run, and their results are joined.
-    Driver._piece      All replicas run their rows of one piece.
+    Driver._batch      All replicas run their rows of one batch, and their results are joined.
     run_step           One replica begins its `Step`, runs the model's own step, and finishes.
 
 `fit`, `evaluate` and `predict` all take this path, with or without a strategy, on Keras 3 and 2.
 Keras's own loops would not do. Keras 3's puts the step in a branch, from which TensorFlow cannot
-communicate, and neither generation's can run a batch in pieces.
+communicate, and neither generation's can run a batch in pieces, as `split_driver` does.
 """
 
 import contextlib
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any, Literal
 
 import tensorflow as tf
 
 from keras_syncbn import _compat, _replicas, _step
 from keras_syncbn._compat import Batches, Model, Nest, tf_internals
-from keras_syncbn._fit import compiled_calls, frozen_layers, results, whole_metrics
+from keras_syncbn._fit import compiled_calls, frozen_layers, own_draws, results, whole_metrics  # noqa: F401
 from keras_syncbn._fit.upkeep import Upkeep, our_layers, updaters_of
 from keras_syncbn._losses import reporting, shares
 from keras_syncbn._losses.joining import needs_a_call_for_each_batch
@@ -34,18 +33,10 @@ Kind = Literal["train", "test", "predict"]
 
 
 class Driver:
-    """Is the `train_function`, `test_function` or `predict_function` of a wrapped model.
+    """Is the `train_function`, `test_function` or `predict_function` of a wrapped model."""
 
-    `split` returns the pieces of a batch, in the order of their rows. By default there is one.
-    """
-
-    def __init__(
-        self,
-        model: Model,
-        kind: Kind,
-        split: Callable[[Nest], Sequence[Nest]] = lambda batch: [batch],
-    ) -> None:
-        self._model, self._kind, self._split = model, kind, split
+    def __init__(self, model: Model, kind: Kind) -> None:
+        self._model, self._kind = model, kind
         self._strategy = model.distribute_strategy
         self._is_distributed = not _replicas.is_default(self._strategy)
         self._is_compiled = model.jit_compile and self._strategy.num_replicas_in_sync == 1
@@ -57,13 +48,13 @@ class Driver:
 
     def _forget_traces(self) -> None:
         model = self._model
-        self.traced_execution = _traced(model, self._execution)
+        self.traced_execution = traced(model, self._execution)
         self._runs_one_batch = False  # If so, a traced execution is called once for each batch.
         self._by_iterator: MutableMapping[Any, Callable[[Any], Nest]] = weakref.WeakKeyDictionary()
-        self._traced_batch = _traced(model, self._batch)
-        self._traced_piece: Callable[[Nest], Nest] = self._piece
+        self._traced_batch = traced(model, self._batch)
+        self._traced_run: Callable[[Nest], Nest] = self._run
         if self._is_compiled:
-            self._traced_piece = _traced(model, self._compiled_piece, jit_compile=True)
+            self._traced_run = traced(model, self._run, jit_compile=True)
 
     @tf.autograph.experimental.do_not_convert
     def __call__(self, source: Any) -> Nest:
@@ -71,7 +62,7 @@ class Driver:
         with self.upkeep.around_execution():
             source = _compat.models.batches_or_iterator(self._model, source)
             if isinstance(source, Batches):
-                # A compiled piece is called directly, as a graph around it would only cost time.
+                # A compiled step is called directly, as a graph around it would only cost time.
                 is_direct = self._is_compiled and not self._is_distributed
                 run = self._batch if is_direct else self._traced_batch
                 run = run if source.spec is None else _trace_for(run, source.spec)
@@ -81,12 +72,12 @@ class Driver:
                 self._by_iterator[source] = _trace_for(self.traced_execution, source)
             return self._run_execution(self._by_iterator[source], source)
 
-    def _run_execution(self, traced: Callable[[Any], Nest], iterator: Any) -> Nest:
-        so_far = traced(iterator)
+    def _run_execution(self, run: Callable[[Any], Nest], iterator: Any) -> Nest:
+        so_far = run(iterator)
         if self._batches_per_execution is not None and self._runs_one_batch:
             with contextlib.suppress(StopIteration, tf.errors.OutOfRangeError):
                 for _ in range(int(tf.convert_to_tensor(self._batches_per_execution)) - 1):
-                    so_far = self._followed_by(so_far, traced(iterator))
+                    so_far = self._followed_by(so_far, run(iterator))
         return so_far
 
     def _execution(self, iterator: Any) -> Nest:
@@ -111,28 +102,33 @@ class Driver:
     @tf.autograph.experimental.do_not_convert
     def _batch(self, batch: Nest) -> Nest:
         """Runs one batch, and returns its logs or its predictions."""
-        pieces = self._split(_compat.tensors.with_nones(batch))
+        batch = _compat.tensors.with_nones(batch)
+        with self._as_the_model_asks():
+            returned = self._traced_run(batch)
+        with _compat.scope_of(self._strategy):
+            _compat.models.count_batch(self._model, self._kind)
+            if self._kind == "predict":
+                return results.predictions(self._strategy, returned)
+            return results.logs(self._model, returned, batch)
+
+    @contextlib.contextmanager
+    def _as_the_model_asks(self) -> Iterator[None]:
+        """Surrounds the replicas' steps."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(compiled_calls.where_wanted(self._model))
             if self._is_distributed:
                 stack.enter_context(tf.variable_creator_scope(_made_at_once))
             if self._kind == "train":
                 stack.enter_context(frozen_layers.as_before(self._model))
-            of_pieces = [self._traced_piece(piece) for piece in pieces]
-        with _compat.scope_of(self._strategy):
-            _compat.models.count_batch(self._model, self._kind)
-            if self._kind == "predict":
-                return results.predictions(self._strategy, of_pieces)
-            return results.logs(self._model, of_pieces, pieces)
+            yield
 
-    def _compiled_piece(self, piece: Nest) -> Nest:
-        """With one replica nothing is communicated, so XLA can compile the whole step."""
-        with tf_internals.keeping_merge_calls(self._strategy):
-            return self._piece(piece)
-
-    def _piece(self, piece: Nest) -> Nest:
-        """Runs one piece on all replicas, and returns what each of them has returned."""
-        return self._strategy.run(self._on_replica, (piece,))
+    def _run(self, data: Nest) -> Nest:
+        """Runs the step on all replicas, and returns what each of them has returned."""
+        with contextlib.ExitStack() as stack:
+            if self._is_compiled and not self._model.run_eagerly:
+                # With one replica nothing is communicated, so XLA can compile the whole step.
+                stack.enter_context(tf_internals.keeping_merge_calls(self._strategy))
+            return self._strategy.run(self._on_replica, (data,))
 
     @tf.autograph.experimental.do_not_convert
     def _on_replica(self, data: Nest) -> Nest:
@@ -150,6 +146,9 @@ def run_step(model: Model, kind: Kind, own_step: Callable[[Nest], Nest], data: N
     A user's loop that calls `model.train_step` itself comes straight here.
     """
     outer = _step.current()
+    if outer.piece and hasattr(own_step, "python_function"):
+        # The first pass could not reach the losses inside a step that is a `tf.function`.
+        own_step = tf_internals.with_autograph(own_step.python_function)
     if outer.model is model:
         return own_step(data)
     keep_apart(model)
@@ -188,7 +187,7 @@ def _has_memory(model: Model) -> bool:
     return any(layer.accumulated for layer in our_layers(model))
 
 
-def _traced(model: Model, function: Callable[[Any], Nest], **options: Any) -> Any:
+def traced(model: Model, function: Callable[..., Nest], **options: Any) -> Any:
     if model.run_eagerly:
         return function
     return tf.function(function, autograph=False, reduce_retracing=True, **options)

@@ -1,4 +1,4 @@
-"""Joins what the replicas have returned for the pieces of a batch."""
+"""Joins what the replicas have returned."""
 
 import functools
 from collections.abc import Sequence
@@ -10,10 +10,9 @@ from keras_syncbn._compat import Model, Nest
 from keras_syncbn._fit import whole_metrics
 
 
-def predictions(strategy: tf.distribute.Strategy, of_pieces: Sequence[Nest]) -> Nest:
-    """Returns the predictions for all rows, piece by piece and replica by replica."""
-    gather = _compat.models.reduce_per_replica
-    return concatenated([gather(piece, strategy, "concat") for piece in of_pieces])
+def predictions(strategy: tf.distribute.Strategy, returned: Nest) -> Nest:
+    """Returns the predictions for all rows, replica by replica."""
+    return _compat.models.reduce_per_replica(returned, strategy, "concat")
 
 
 def concatenated(parts: Sequence[Nest]) -> Nest:
@@ -22,42 +21,40 @@ def concatenated(parts: Sequence[Nest]) -> Nest:
     return tf.nest.map_structure(lambda *each: _compat.models.concat(list(each)), *parts)
 
 
-def logs(model: Model, of_pieces: Sequence[Nest], pieces: Sequence[Nest]) -> Nest:
-    """Returns the logs of the whole batch."""
-    strategy, last = model.distribute_strategy, of_pieces[-1]
-    if _replicas.is_default(strategy) and len(pieces) == 1:
-        return last
-    if (reduction := _compat.models.reduction_of_logs(model)) and len(pieces) == 1:
-        return _compat.models.reduce_per_replica(last, strategy, reduction)
-    joined = tf.nest.map_structure(_RowMeans(strategy, pieces).of, *of_pieces)
-    if isinstance(last, dict) and (len(pieces) > 1 or whole_metrics.were_read_in_part(model)):
-        # What a metric says part of the way must not enter a mean. It has seen all rows by now.
-        joined |= {name: all_ for name, all_ in model.get_metrics_result().items() if name in last}
+def logs(model: Model, returned: Nest, data: Nest) -> Nest:
+    """Returns the logs for all replicas' rows of this data."""
+    strategy = model.distribute_strategy
+    if _replicas.is_default(strategy):
+        return returned
+    if reduction := _compat.models.reduction_of_logs(model):
+        return _compat.models.reduce_per_replica(returned, strategy, reduction)
+    joined = tf.nest.map_structure(_RowMeans(strategy, data).of, returned)
+    if isinstance(returned, dict) and whole_metrics.were_read_in_part(model):
+        joined |= {n: whole for n, whole in model.get_metrics_result().items() if n in returned}
     return joined
 
 
 class _RowMeans:
-    """Averages logged values over the replicas and the pieces, by their numbers of rows."""
+    """Averages logged values over the replicas, by their numbers of rows."""
 
-    def __init__(self, strategy: tf.distribute.Strategy, pieces: Sequence[Nest]) -> None:
-        self._strategy, self._pieces = strategy, pieces
+    def __init__(self, strategy: tf.distribute.Strategy, data: Nest) -> None:
+        self._strategy, self._data = strategy, data
 
-    def of(self, *in_pieces: Nest) -> tf.Tensor:
+    def of(self, values: Nest) -> tf.Tensor:
         """Returns the mean of one value, or the value itself if it is the whole batch's already."""
-        latest = self._strategy.experimental_local_results(in_pieces[-1])[0]
-        return latest if whole_metrics.is_whole(latest) else self._sum(in_pieces) / self._rows
+        first = self._strategy.experimental_local_results(values)[0]
+        return first if whole_metrics.is_whole(first) else self._sum(values) / self._rows
 
     @functools.cached_property
     def _rows(self) -> tf.Tensor:
-        return self._sum([1.0] * len(self._pieces))
+        return self._sum(1.0)
 
-    def _sum(self, in_pieces: Sequence[Nest]) -> tf.Tensor:
+    def _sum(self, values: Nest) -> tf.Tensor:
         def weigh(value: tf.Tensor, data: Nest) -> tf.Tensor:
             rows = _compat.tensors.rows_of_batch(data)
             return tf.math.multiply_no_nan(tf.cast(value, tf.float32), rows)
 
-        weighted = (self._strategy.run(weigh, each) for each in zip(in_pieces, self._pieces))
-        return tf.add_n([self._strategy.reduce("SUM", each, None) for each in weighted])
+        return self._strategy.reduce("SUM", self._strategy.run(weigh, (values, self._data)), None)
 
 
 @tf.autograph.experimental.do_not_convert

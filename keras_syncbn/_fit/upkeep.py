@@ -32,13 +32,13 @@ class Upkeep:
         _claim_memories(self._model, [layer for layer in layers if layer.accumulated])
 
     @contextlib.contextmanager
-    def around_execution(self) -> Iterator[None]:
+    def around_execution(self) -> Iterator[_step.Step]:
         """Surrounds each call of the function. A callback may have changed an option before it."""
         if any(updater.version != version for updater, version in self._traced_with.items()):
             self._renew()
         start = _step.Step(traced_with=self._traced_with)
         with _step.running_on_all(self._model.distribute_strategy, start):
-            yield
+            yield start
         for updater in self._traced_with:
             if updater.alarm:
                 updater.alarm.report()  # A graph cannot warn, nor raise under XLA.

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_syncbn import _compat
+from keras_syncbn import _compat, _step
 from keras_syncbn._compat import Config, Model, Nest, keras, tf_internals
-from keras_syncbn._fit import compiled_calls, frozen_layers
-from keras_syncbn._fit.driver import Driver, run_step
-from keras_syncbn._fit.upkeep import is_optimizer, optimizers_of, our_layers
+from keras_syncbn._fit import compiled_calls, frozen_layers, pieces
+from keras_syncbn._fit.driver import Driver, Kind, run_step
+from keras_syncbn._fit.split_driver import SplitDriver
+from keras_syncbn._fit.upkeep import is_optimizer, optimizers_of, our_layers, updaters_of
 from keras_syncbn._losses.hooks import LossHooks
 from keras_syncbn._optimizer.wrapper import wrap_optimizer
 
@@ -30,7 +31,7 @@ class DrivenModel(_compat.models.Connector):
     def make_train_function(self, force: bool = False) -> Any:
         if force or self.train_function is None:
             frozen_layers.note(self)
-            self.train_function = Driver(self, "train")
+            self.train_function = _driver(self, "train")
         if isinstance(driver := self.train_function, Driver):
             driver.upkeep.before_run()
             _compat.models.show_graph(self, driver.traced_execution)
@@ -38,12 +39,12 @@ class DrivenModel(_compat.models.Connector):
 
     def make_test_function(self, force: bool = False) -> Any:
         if force or self.test_function is None:
-            self.test_function = Driver(self, "test")
+            self.test_function = _driver(self, "test")
         return self.test_function
 
     def make_predict_function(self, force: bool = False) -> Any:
         if force or self.predict_function is None:
-            self.predict_function = Driver(self, "predict")
+            self.predict_function = _driver(self, "predict")
         return self.predict_function
 
 
@@ -82,7 +83,15 @@ class WrappedModelMixin(_compat.Mixin):
             super().compile_from_config(config)
 
     @tf_internals.unconverted
+    def __call__(self, *args: Nest, **kwargs: Nest) -> Nest:
+        if pieces.size_of(self):
+            pieces.warn_if_trained_whole(self, kwargs.get("training"))
+        return super().__call__(*args, **kwargs)
+
+    @tf_internals.unconverted
     def train_step(self, data: Nest) -> Nest:
+        if pieces.size_of(self) and not _step.current().piece:
+            pieces.warn_of_whole_batch(self)
         return run_step(self, "train", super().train_step, data)
 
     @tf_internals.unconverted
@@ -109,10 +118,18 @@ class WrappedModelMixin(_compat.Mixin):
         super().set_weights(weights)
 
 
+def _driver(model: Model, kind: Kind) -> Driver:
+    size = pieces.size_of(model)
+    return Driver(model, kind) if size is None else SplitDriver(model, kind, size)
+
+
 def wrap_compiled(model: Model) -> None:
     """Wraps the optimizers that a model holds, with the loss scaler that `compile` may add."""
     for optimizer in optimizers_of(model):
         wrap_optimizer(optimizer)
+    remembers = any(layer.accumulated for layer in our_layers(model))
+    for updater in updaters_of(model):
+        updater.expect_pieces(model.distribute_strategy, remembers and bool(pieces.size_of(model)))
     _compat.losses.hook(model, LossHooks())
     for layer in our_layers(model):
         layer._wraps_model = True

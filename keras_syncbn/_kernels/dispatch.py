@@ -6,9 +6,10 @@ TensorFlow's fused op is not used: on the CPU it adds row by row, and its varian
 on long batches.
 """
 
+import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 
 import tensorflow as tf
 
@@ -65,6 +66,17 @@ class KernelRunner:
 
 
 _compiled: dict[Hashable, Kernel] = {}
+
+
+@contextlib.contextmanager
+def keeping_room() -> Iterator[None]:
+    """Kernels that are compiled within this are dropped at its end, and leave room for others."""
+    before = set(_compiled)
+    try:
+        yield
+    finally:
+        for key in set(_compiled) - before:
+            del _compiled[key]
 
 
 OPS = KernelRunner(SumMethod(xla=False))

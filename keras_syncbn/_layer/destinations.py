@@ -1,5 +1,6 @@
 """Where a training call sends its moments: to the optimizer, to its variables, or to a meter."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
@@ -9,7 +10,7 @@ from keras_syncbn import _collectives, _compat, _step
 from keras_syncbn._compat import Variable, tf_internals
 from keras_syncbn._kernels import reports
 from keras_syncbn._layer.gradients import with_gradient
-from keras_syncbn._statistics import own_moves, ownership, payload, waiting
+from keras_syncbn._statistics import held_moments, own_moves, ownership, payload, waiting
 from keras_syncbn._statistics.moments import Moments
 from keras_syncbn._statistics.ownership import Owner
 from keras_syncbn._statistics.rules import Settings, as_momenta, rule_of
@@ -26,6 +27,8 @@ class Destination(Protocol):
 
 
 def usual(layer: Owner) -> Destination:
+    if layer.updates == "call" and _step.current().piece:
+        return ToCallback(functools.partial(held_moments.add, layer))
     # Whoever loads a SavedModel gets plain variables, which no optimizer could tell from weights.
     if layer.updates == "call" or tf_internals.in_saved_model() or not waiting.can_wait():
         return ToVariables(layer)

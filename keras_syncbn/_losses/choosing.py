@@ -45,12 +45,12 @@ def way_of(call: LossCall, is_compiled: bool) -> Way:
     alone, splits = known.treats_rows_alone(call), loss_splits(_step.current().model)
     if alone is False and not splits:
         parts.warn_if_accumulated(call.loss)
-    if alone or _collectives.replica_count() == 1:
+    if alone or not parts.is_split():
         return Way.OWN_ROWS
     seen = trial.of(call)
     if seen.holds_whole_batch_loss:
         return Way.ALL_ROWS
-    if seen.knows_replicas:
+    if seen.knows_replicas and _collectives.replica_count() > 1:
         return Way.AS_IT_IS
     gathers = is_compiled or alone is False or seen.is_reduced
     return Way.ALL_ROWS if gathers and not splits else Way.OWN_ROWS

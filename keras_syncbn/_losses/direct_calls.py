@@ -44,7 +44,7 @@ def _around_loss(
     if size is None or not (call.averages or (size.is_in_loss and loss.reduction == "sum")):
         return _as_it_is(call)
     way = choosing.way_of(call, is_compiled=False)
-    if way is Way.ALL_ROWS and not _collectives.can_communicate():
+    if way is Way.ALL_ROWS and not _collectives.can_communicate() and not _step.current().piece:
         _warnings.warn(
             f"The loss '{calls.name_of(loss)}' may mix the rows of a batch, but it is called in a "
             "branch, a loop or a `tf.function` of the step's own, where the replicas cannot "
@@ -62,8 +62,13 @@ def _as_it_is(call: LossCall) -> tf.Tensor:
     y_true, y_pred, sample_weight = call.arguments
     with calls.inside(outer := calls.Enclosing()):
         value = call.method(call.loss, y_true, y_pred, sample_weight)
-    if not outer.needs_all_rows or _collectives.replica_count() == 1:
-        return value
+    if not outer.needs_all_rows or not parts.is_split():
+        piece = _step.current().piece
+        return (
+            parts.weighted(value, 1 / piece.share)
+            if piece and call.loss.reduction == "sum"
+            else value
+        )
     part = parts.of_all_rows(call)
     if (
         not part.has_all_rows

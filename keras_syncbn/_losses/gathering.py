@@ -24,7 +24,7 @@ _OTHER_LENGTHS = (
     "padding means. Pad all batches to one length, or give the loss a mask or a weight for each "
     "position"
 )
-_OTHER_ROWS = (
+OTHER_ROWS = (
     "its targets, outputs and weights do not all have one row for each of the batch's. Put "
     "several views of a row along another axis"
 )
@@ -135,7 +135,7 @@ class Gathering:
         longest = tf.reduce_max(tf.where(has_say, shapes, -1), 0)
         differs = tf.reduce_any(has_rows & tf.not_equal(shapes, longest), (0, 1))
         self._was_padded = tf.reduce_any(differs[1:])
-        shapes = self._checked(shapes, tf.reduce_all(tf.equal(counts, counts[:, :1])), _OTHER_ROWS)
+        shapes = self._checked(shapes, tf.reduce_all(tf.equal(counts, counts[:, :1])), OTHER_ROWS)
         shapes = self._checked(shapes, ~tf.reduce_any(differs[self.masked_axes :]), _OTHER_LENGTHS)
         self._rows = shapes[:, self._with_rows[0], 0]
         return [

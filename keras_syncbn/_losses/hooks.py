@@ -48,7 +48,7 @@ class LossHooks:
         elif size.share is not None:
             loss = parts.scale_gradient(parts.zero_without_rows(loss, size.share), size.share)
         weight = size.weight()
-        if weight is not None and weight.keeps_empty:
+        if weight is not None and weight.keeps_empty and step.piece is None:
             # The optimizer keeps the gradient of a piece that is masked throughout. Only what
             # comes through the memories belongs in it, and not the piece's own regularizers.
             loss = parts.scale_gradient(loss, tf.sign(weight.count))
@@ -63,7 +63,7 @@ class LossHooks:
     def tracker_weight() -> tf.Tensor | None:
         """Returns what an output's logged loss counts by, or None to leave that to Keras."""
         size = _step.current().size
-        return size.rows if size and size.share is not None else None
+        return size.rows if size and parts.is_split() else None
 
 
 class OutputLoss:
@@ -91,11 +91,8 @@ class OutputLoss:
         elif (way := choosing.way_of(call, is_compiled=True)) is not choosing.Way.AS_IT_IS:
             part = choosing.take(call, way, size)
         else:
-            # Its mean is one replica's part already, so the division below must leave it as it is.
-            result = call.run()
-            factor = replicas if call.averages and not is_divided_later else 1
-            part = parts.Part(result._replace(value=result.value * factor), has_all_rows=False)
-        if part.value.shape.rank and replicas > 1 and in_step.has_keras_steps():
+            part = parts.as_written(call)
+        if part.value.shape.rank and parts.is_split() and in_step.has_keras_steps():
             part = part._replace(result=part.result._replace(value=_reduced(part.value, size)))
         value = parts.as_term_of_total(call, part, size)
         return value if replicas == 1 or is_divided_later else value / replicas
@@ -104,8 +101,10 @@ class OutputLoss:
 def _reduced(values: tf.Tensor, size: Size) -> tf.Tensor:
     """Keras logs the mean of a loss that is not reduced, and takes the gradient of its sum."""
     mean = tf.math.divide_no_nan(tf.reduce_sum(values), tf.cast(tf.size(values), values.dtype))
-    logged = parts.weighted(mean, size.share_of_batch() / _compat.losses.factor_of_unreduced_log())
-    return with_gradient(logged, [tf.reduce_sum(values)], lambda dy: dy)
+    if (share := size.share_of_batch()) is not None:
+        mean = parts.weighted(mean, share / _compat.losses.factor_of_unreduced_log())
+    factor = 1 / piece.share if (piece := _step.current().piece) else 1.0
+    return with_gradient(mean, [tf.reduce_sum(values)], lambda dy: parts.weighted(dy, factor))
 
 
 def _has_term_of_rows(model: Model, total: tf.Tensor, size: Size) -> bool:

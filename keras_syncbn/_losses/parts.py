@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from keras_syncbn import _collectives, _step, _warnings
+from keras_syncbn import _collectives, _compat, _step, _warnings
 from keras_syncbn._compat import one_device, tf_internals
 from keras_syncbn._layer.gradients import with_gradient
+from keras_syncbn._losses import across_pieces
 from keras_syncbn._losses.calls import Loss, LossCall, Result, name_of
 from keras_syncbn._losses.gathering import Gathering
 from keras_syncbn._sizes import Size
@@ -30,8 +31,14 @@ class Part(NamedTuple):
 def of_own_rows(call: LossCall) -> Part:
     """Gathers after all if the loss turns out to hold a `WholeBatchLoss`."""
     result = call.run_as_on_one_device()
-    is_split = _collectives.replica_count() > 1
-    return of_all_rows(call) if result.needs_all_rows and is_split else Part(result, False)
+    if result.needs_all_rows and is_split():
+        return of_all_rows(call)
+    return Part(across_pieces.corrected(call, result), False)
+
+
+def is_split() -> bool:
+    """Whether the calling code has only some of the batch's rows."""
+    return _collectives.replica_count() > 1 or _step.current().piece is not None
 
 
 def of_all_rows(call: LossCall, rows: tf.Tensor | None = None, way_out: str = "") -> Part:
@@ -39,6 +46,10 @@ def of_all_rows(call: LossCall, rows: tf.Tensor | None = None, way_out: str = ""
 
     A loss that is not reduced returns the replica's own rows, as if it had seen no others.
     """
+    if piece := _step.current().piece:
+        refuse = functools.partial(refusal, call, way_out)
+        take = functools.partial(_equal_part, way_out)
+        return Part(across_pieces.stand_in(piece, call, take, refuse, rows is not None), True)
     if _collectives.replica_count() == 1:
         return Part(call.run_as_on_one_device(), True)
     gathering = Gathering(call.arguments, functools.partial(refusal, call, way_out), rows)
@@ -55,10 +66,33 @@ def of_all_rows(call: LossCall, rows: tf.Tensor | None = None, way_out: str = ""
     return Part(result._replace(value=value), True)
 
 
+def _equal_part(way_out: str, call: LossCall) -> tf.Tensor:
+    return of_all_rows(call, way_out=way_out).value / _collectives.replica_count()
+
+
+def as_written(call: LossCall) -> Part:
+    """Takes a compiled loss that knows of the replicas, on all of each replica's own rows."""
+    replicas = _collectives.replica_count()
+    if piece := _step.current().piece:
+        refuse = functools.partial(refusal, call, "")
+        return Part(across_pieces.stand_in(piece, call, _written_part, refuse, True), True)
+    # Its mean is one replica's part already, so a later division must leave it as it is.
+    result = call.run()
+    factor = replicas if call.averages and not _compat.losses.is_divided_later(call.loss) else 1
+    return Part(result._replace(value=result.value * factor), has_all_rows=False)
+
+
+def _written_part(call: LossCall) -> tf.Tensor:
+    value = as_written(call).value
+    if not call.averages:
+        return value
+    share = Size(call.arguments.y_pred, has_memory=False).share_of_batch()
+    return value if share is None else weighted(value, share / _collectives.replica_count())
+
+
 def refusal(call: LossCall, way_out: str, cause: str) -> str:
-    return (
-        f"The loss '{name_of(call.loss)}' cannot be taken on all replicas' rows: {cause}.{way_out}"
-    )
+    name = name_of(call.loss)
+    return f"The loss '{name}' cannot be taken on all the batch's rows: {cause}.{way_out}"
 
 
 def as_term_of_total(call: LossCall, part: Part, size: Size) -> tf.Tensor:
@@ -117,3 +151,11 @@ def warn_if_accumulated(loss: Loss) -> None:
             )
 
     _step.current().warn_if_accumulated = warn
+
+
+def _is_in_split_step() -> bool:
+    step = _step.current()
+    return step.piece is not None or (step.size is not None and step.size.share is not None)
+
+
+_compat.losses.spare_empty_masks(_is_in_split_step)

@@ -60,11 +60,10 @@ def _pass_mark_on(kind: str, inputs: Sequence[Any], outputs: Sequence[tf.Tensor]
         terms = tf.nest.flatten(inputs[_TERMS[kind]])
         # Python's `sum` begins with a 0.
         marks = [_mark_of(term) for term in terms if _mark_of(term) or not _is_constant(term, 0)]
-        first = marks[0] if marks else None
-        if first and all(
-            m and m.share is first.share and m.divisor == first.divisor for m in marks
-        ):
-            outputs[0]._syncbn_part = first
+        found = list(filter(None, marks))
+        if found and len(found) == len(marks) and all(m.share is found[0].share for m in found):
+            # Beside a plain part, a factor equal to the number of replicas is just a weight.
+            outputs[0]._syncbn_part = min(found, key=lambda mark: mark.divisor)
     elif kind in ("Mul", "RealDiv"):
         part, factor = inputs if kind == "RealDiv" or _mark_of(inputs[0]) else inputs[::-1]
         if (mark := _mark_of(part)) and not _mark_of(factor) and outputs[0].shape == part.shape:
@@ -90,6 +89,8 @@ def _tracking(
     is_number = (
         isinstance(values, tf.Tensor) and values.shape.rank == 0 and values.dtype.is_floating
     )
+    if is_number and sample_weight is None and (piece := _step.current().piece):
+        sample_weight = piece.share  # So the batch counts once, and each of its pieces by its rows.
     if size and is_number and _collectives.can_communicate():
         counts = (size.rows > 0) | ~tf.math.is_nan(values)
         weight = tf.cast(1 if sample_weight is None else sample_weight, tf.float64)

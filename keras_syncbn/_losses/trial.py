@@ -22,6 +22,10 @@ class Trial:
     is_reduced: bool = False
     # This names a tensor with the replica's rows that it has read, and that is no argument.
     other_rows: str | None = None
+    # This names any tensor of the step that it has read, and that is no argument.
+    other_tensor: str | None = None
+    # These are the trainable variables that it has read.
+    weights: list[tf.Variable] = dataclasses.field(default_factory=list)
 
 
 _trials: weakref.WeakKeyDictionary[Loss, Trial] = weakref.WeakKeyDictionary()
@@ -41,8 +45,13 @@ def _made(call: LossCall) -> Trial:
         trial.knows_replicas = True
 
     def run() -> None:
-        with _compat.models.autograph_as_in_fit(), one_device.noting_questions(note_question):
+        with (
+            _compat.models.autograph_as_in_fit(),
+            one_device.noting_questions(note_question),
+            tf.GradientTape() as tape,
+        ):
             result = call.run()
+        trial.weights = list(tape.watched_variables())
         trial.is_reduced, trial.holds_whole_batch_loss = result.rank == 0, result.needs_all_rows
 
     try:
@@ -53,18 +62,19 @@ def _made(call: LossCall) -> Trial:
         # call raises the same error.
         trial.knows_replicas |= tf_internals.is_refused_merge(error)
         return trial
-    trial.has_finished, trial.other_rows = True, _other_rows(call, graph)
+    others, outputs = _other_tensors(call, graph), tf_internals.tensors_among(call.arguments.y_pred)
+    rows = {None, *(output.shape[0] for output in outputs if output.shape.rank)}
+    trial.has_finished, trial.other_tensor = True, next((each.name for each in others), None)
+    trial.other_rows = next((t.name for t in others if t.shape.rank and t.shape[0] in rows), None)
     trial.knows_replicas |= any(op.type.startswith("Collective") for op in graph.get_operations())
     return trial
 
 
-def _other_rows(call: LossCall, graph: tf.Graph) -> str | None:
+def _other_tensors(call: LossCall, graph: tf.Graph) -> list[tf.Tensor]:
     marks = list(map(_compat.tensors.marks_of, tf.nest.flatten(call.arguments)))
-    given = tf_internals.tensors_among((call.arguments, marks))
-    outputs = tf_internals.tensors_among(call.arguments.y_pred)
-    rows = {None, *(output.shape[0] for output in outputs if output.shape.rank)}
-    for tensor in graph.external_captures:
-        has_rows = tf.is_symbolic_tensor(tensor) and tensor.shape.rank and tensor.shape[0] in rows
-        if has_rows and not any(tensor is argument for argument in given):
-            return tensor.name
-    return None
+    given = set(map(id, tf_internals.tensors_among((call.arguments, marks))))
+    return [
+        tensor
+        for tensor in graph.external_captures
+        if tf.is_symbolic_tensor(tensor) and tensor.dtype != tf.resource and id(tensor) not in given
+    ]

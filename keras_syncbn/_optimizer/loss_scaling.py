@@ -23,9 +23,13 @@ class LossScaling:
     def meet_scaler(self, scaler: Optimizer) -> None:
         self._scaler = weakref.ref(scaler)
 
+    @property
+    def scaler(self) -> Optimizer | None:
+        return self._scaler() if self._scaler else None
+
     def scale(self) -> tf.Tensor | None:
         """Returns the factor on the current step's loss, or None if there is none that is known."""
-        scale = _compat.optimizers.loss_scale(self._optimizer, self._scaler and self._scaler())
+        scale = _compat.optimizers.loss_scale(self._optimizer, self.scaler)
         return None if scale is None else tf.cast(tf.convert_to_tensor(scale), tf.float32)
 
     def claim_early(self, pairs: Pairs) -> Pairs:

@@ -20,7 +20,7 @@ def save_in(state: SavedState, layers: Sequence[Owner]) -> None:
             held.variable = state.adopt(f"memory_{place}", held.variable)
 
 
-def write(arrival: Arrival, units: GradientUnits, steps: tf.Variable) -> None:
+def write(arrival: Arrival, units: GradientUnits, steps: tf.Tensor) -> None:
     """Adds a micro-batch to the memories, whose decay suits updates of `steps` micro-batches."""
     if variables := _reached_by(arrival):
         group, decoded = arrival.layers.select(list(variables), arrival.decoded)

@@ -71,9 +71,12 @@ class Sums:
         """Returns where these weights are in `weights`."""
         return [self._places[id(_compat.layers.raw(variable))] for variable in variables]
 
+    def knows(self, variable: Variable) -> bool:
+        return id(_compat.layers.raw(variable)) in self._known
+
     def check_known(self, variables: Iterable[Variable]) -> None:
         for variable in variables:
-            if id(_compat.layers.raw(variable)) not in self._known:
+            if not self.knows(variable):
                 raise ValueError(
                     f"This optimizer accumulates for the variables that it was built on, and "
                     f"'{variable.name}' is not among them. Build it on all of them, or make a "
@@ -125,13 +128,26 @@ class Sums:
 
         `equal_shares` says that all replicas hold the same, so that they need not communicate.
         """
+
+        def pool(shares: list[tf.Tensor | None]) -> list[Any]:
+            if not equal_shares:
+                return _collectives.sum_all(shares)
+            replicas = _collectives.replica_count()
+            return [None if share is None else share * replicas for share in shares]
+
+        return self._read(places, mean, pool)
+
+    def own_means(self, places: Sequence[int]) -> tuple[dict[int, Any], tf.Tensor | None]:
+        """Returns the calling replica's shares of what `totals` returns for a mean."""
+        return self._read(places, True, list)
+
+    def _read(
+        self, places: Sequence[int], mean: bool, pool: Callable[[list[Any]], list[Any]]
+    ) -> tuple[dict[int, Any], tf.Tensor | None]:
         summed = [place for place in places if not self._overwritten[place]]
         shares = [tf.convert_to_tensor(self.gradients[place]) for place in summed]
         shares.append(tf.convert_to_tensor(self.moments) if self.layers.layers else None)
-        if equal_shares:
-            replicas = _collectives.replica_count()
-            shares = [None if share is None else share * replicas for share in shares]
-        *totals, sums = shares if equal_shares else _collectives.sum_all(shares)
+        *totals, sums = pool(shares)
         if mean:
             weight = self.tally.total_weight()
             totals = [tf.math.divide_no_nan(t, tf.cast(weight, t.dtype)) for t in totals]

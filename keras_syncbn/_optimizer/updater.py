@@ -16,6 +16,7 @@ from keras_syncbn._optimizer.alarm import Alarm
 from keras_syncbn._optimizer.finishing import Finish
 from keras_syncbn._optimizer.notes import Notes
 from keras_syncbn._optimizer.options import OptimizerOptions
+from keras_syncbn._optimizer.piece_sums import PieceSums
 from keras_syncbn._optimizer.saved_state import SavedState
 from keras_syncbn._optimizer.sums import MicroBatch, Sums
 from keras_syncbn._optimizer.terms import Terms
@@ -27,7 +28,7 @@ from keras_syncbn._statistics.joined_layers import Arrival, JoinedLayers
 from keras_syncbn._statistics.memory import GradientUnits
 from keras_syncbn._statistics.payload import is_untouched
 
-_STRIDE = "schedule_stride"
+_STRIDE, _PIECES = "schedule_stride", "pieces"
 
 
 class Updater:
@@ -47,6 +48,10 @@ class Updater:
         self.given_weight: ReplicaLocal[Callable[[], Weight]] = ReplicaLocal()
         # Keras 2 may sum the gradients in one call, and apply them in another.
         self.aggregation: ReplicaLocal[Aggregation] = ReplicaLocal()
+        # While a batch's pieces are applied together, this has their moments.
+        self.from_pieces: ReplicaLocal[Arrival] = ReplicaLocal()
+        # If its model splits its batches, this has the number of pieces in the latest one.
+        self._pieces: tf.Variable | None = None
         self._state: dict[str, Variable] = {}
         self._sums: Sums | None = None
         self._terms: Terms | None = None
@@ -110,10 +115,26 @@ class Updater:
         if self.variables and self.accumulates and not self._sums:
             self._sums = Sums(self.variables, self.saved_state.new)
             _compat.assign_each_copy(self._sums.steps, self.options.steps)
-            memories.save_in(self.saved_state, self._sums.layers.layers)
             self._terms = self._terms or Terms(self.notes, self._sums.strategy)
             if self._stride is None:
                 self._stride = self.notes.add(_STRIDE, np.array(1), self._sums.strategy)
+        if self.variables and (self.accumulates or self._pieces is not None):
+            memories.save_in(self.saved_state, ownership.owners(self.variables))
+
+    def expect_pieces(self, strategy: tf.distribute.Strategy, expects: bool) -> None:
+        """Says whether batches come in pieces. If so, the layers' memories are saved too."""
+        if expects != (self._pieces is not None):
+            self._pieces = self.notes.add(_PIECES, np.array(0), strategy) if expects else None
+            if not expects:
+                self.notes.remove(_PIECES)
+            self.configure()
+
+    def pieces_to_remember(self, pieces: int) -> int:
+        """Notes a batch's number of pieces. A short last batch must not shorten the memories."""
+        if self._pieces is None or pieces == (before := int(self.notes.get(_PIECES))):
+            return pieces
+        self.notes.set(_PIECES, pieces)
+        return max(pieces, before)
 
     def follow_conversion(self, model: Model) -> None:
         """Keeps the slots and what is held, and takes up the new statistics of the model."""
@@ -184,8 +205,17 @@ class Updater:
     def in_base_step(self) -> bool:
         return self in base_step.active()
 
+    def is_in_piece(self) -> bool:
+        return _step.current().piece is not None
+
     def _weight(self) -> Weight | None:
-        """Returns how much the current micro-batch counts. None means 1."""
+        """Returns how much the current micro-batch counts among the accumulated. None means 1."""
+        weight = self._counted()
+        if weight and weight.terms and self._terms and self._sums:
+            return self._terms.weigh(weight, self._sums.tally)
+        return weight
+
+    def _counted(self) -> Weight | None:
         if not self.accumulates or self.options.accumulation_reduction != "mean":
             return None
         step = _step.current()
@@ -195,15 +225,18 @@ class Updater:
             if given := updater.given_weight.get():
                 return given()
             if step.size and updater in step.updaters:
-                weight = step.size.weight()
-                if weight and weight.terms and self._terms and self._sums:
-                    return self._terms.weigh(weight, self._sums.tally)
-                return weight
+                return step.size.weight()
         return None
+
+    def _weight_in_batch(self, piece: _step.Piece) -> Weight:
+        """A piece counts by its rows. The user may know better, unless a loss relies on rows."""
+        given = self.given_weight.get()
+        return given() if given and not any(piece.records.values()) else Weight(piece.rows)
 
     def gradient_units(self) -> GradientUnits:
         """Tells a backward pass the loss scale and the weight of its micro-batch, where known."""
-        weight = self._weight()
+        piece = _step.current().piece
+        weight = self._weight_in_batch(piece) if piece else self._weight()
         return GradientUnits(self.loss_scaling.scale(), weight and weight.factor)
 
     def apply(self, pairs: Pairs, step: BaseStep, earlier: Aggregation | None = None) -> None:
@@ -215,7 +248,10 @@ class Updater:
         if base_step.active():
             earlier = earlier._replace(summed=True)
         weights = [(g, v) for g, v in pairs if not ownership.is_statistic(v)]
-        arrival, checks = self._receive(pairs)
+        if piece := _step.current().piece:
+            self._hold(piece, pairs, weights, earlier)
+            return
+        arrival, checks = self._receive(pairs, self._sums)
         batch = MicroBatch(weights, arrival.sums, self._weight())
         # The sum does not wait for the checks, which on a GPU need a copy to the host.
         if self._sums_each_micro_batch():
@@ -227,12 +263,27 @@ class Updater:
                 self._update(arrival.layers, arrival.origin, batch.gradients, batch.sums)
                 memories.clear_in_step(arrival)
 
+    def _hold(self, piece: _step.Piece, pairs: Pairs, weights: Pairs, earlier: Aggregation) -> None:
+        """Adds a piece to its batch's sums, which the driver has applied after the last one."""
+        variables = [variable for _, variable in pairs]
+        if self not in piece.kept.sums:
+            piece.kept.sums[self] = PieceSums(self, variables)
+        held, weight = piece.kept.sums[self], self._weight_in_batch(piece)
+        held.check_same(variables)
+        arrival, checks = self._receive(pairs, held.sums)
+        steps = piece.remembered * (tf.cast(self._sums.steps, tf.float32) if self._sums else 1)
+        with tf.control_dependencies(checks):
+            memories.write(arrival, GradientUnits(self.loss_scaling.scale(), weight.count), steps)
+            held.add(MicroBatch(weights, arrival.sums, weight), earlier.summed, self._counted())
+
     def _sums_each_micro_batch(self) -> bool:
         return not self._sums or not self.options.sync_after_accumulate
 
-    def _receive(self, pairs: Pairs) -> tuple[Arrival, list[tf.Operation]]:
+    def _receive(self, pairs: Pairs, held: Sums | None) -> tuple[Arrival, list[tf.Operation]]:
         """Reads the pseudo-gradients. Also returns the checks that must precede any update."""
-        received, held = pseudo_gradients.collect(pairs, self), self._sums
+        if pooled := self.from_pieces.get():
+            return held.layers.taking_over(pooled, held.origin) if held else pooled, []
+        received = pseudo_gradients.collect(pairs, self)
         self._warn(list(received))
         self.warm_up.include(list(received))
         if held:
@@ -299,12 +350,13 @@ class Updater:
             step.warn_if_accumulated()
         step.warn_if_accumulated = None
         remembering = [layer.name for layer in received if layer.accumulated]
-        if remembering and not self.accumulates and not self._warned_of_memory:
+        if remembering and not (self.accumulates or step.piece or self._warned_of_memory):
             self._warned_of_memory = True
             _warnings.warn(
                 f"The layers {remembering} have `accumulated=True`, but the optimizer does not "
-                "accumulate, so they are merely synchronized. Give the optimizer "
-                "`gradient_accumulation_steps`, or the layers `synchronized=True` instead."
+                "accumulate, so they are merely synchronized. Pass `micro_batch_size` to "
+                "`prepare`, or give the optimizer `gradient_accumulation_steps`, or give the "
+                "layers `synchronized=True` instead."
             )
 
     def _finish(self, held: Sums, *arguments: Any) -> Finish:

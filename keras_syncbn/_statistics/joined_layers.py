@@ -110,6 +110,17 @@ class JoinedLayers:
         ]
         return np.concatenate([np.zeros(0, int), *found])
 
+    def taking_over(self, other: Arrival, origin: tf.Variable) -> Arrival:
+        """Returns another group's sums for these layers, about this origin."""
+        if other.sums is None:
+            return Arrival(self, {})
+        sums = Moments.from_sums(other.origin, *tf.unstack(other.sums))
+        # A layer that is not among the others takes the zeros at the end.
+        padded = tf.pad(tf.stack(sums), [(0, 0), (0, 1)])
+        own = tf.gather(padded, self.places_in(other.layers) % padded.shape[1], axis=1)
+        origin = tf.convert_to_tensor(origin)
+        return Arrival(self, {}, None, origin, Moments(*tf.unstack(own)).to_sums(origin))
+
     def select(self, layers: Sequence[Owner], joined: Nest) -> tuple[JoinedLayers, Nest]:
         """Returns some of the layers, and their channels of the tensors in `joined`."""
         if len(layers) == len(self.layers):

@@ -13,7 +13,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_syncbn import _collectives, _compat, _replicas
+from keras_syncbn import _collectives, _compat, _replicas, _step
 from keras_syncbn._compat import graphs, tf_internals
 from keras_syncbn._statistics import held_moments, own_moves
 from keras_syncbn._statistics.ownership import Owner
@@ -134,7 +134,7 @@ def _finish(scope: _Scope, layers: list[Owner], provisional: bool = False) -> No
         provisional |= any(call.may_be_taken for each in calls.values() for call in each)
         payloads = {layer: [call.payload for call in each] for layer, each in calls.items()}
         with tf_internals.without_tapes():
-            if _collectives.can_communicate():
+            if _collectives.can_communicate() and _step.current().piece is None:
                 own_moves.move(payloads, provisional)
             else:
                 held_moments.hold(payloads)

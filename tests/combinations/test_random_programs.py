@@ -45,12 +45,14 @@ class StockRun:
 
     def update(self, micro_batches):
         options, trained = self.program.options, self.model.trainable_weights
-        groups = 1 if options.get("synchronized") else self.program.replicas or 1
         with tf.GradientTape() as tape:
             errors, added = [], []
             for x, y in micro_batches:
-                for rows in np.array_split(np.arange(len(y)), groups):
-                    own = x if groups == 1 else x[rows]
+                groups = [
+                    rows for each in programs.groups_of(self.program, len(y)) for rows in each
+                ]
+                for rows in groups:
+                    own = x if len(groups) == 1 else x[rows]
                     predicted = self.model(tf.nest.map_structure(tf.constant, own), training=True)
                     counted = (
                         own.any(-1)
@@ -60,7 +62,7 @@ class StockRun:
                     added += [sum(self.model.losses, tf.zeros(()))] * len(rows)
                     errors.append(tf.reduce_mean((predicted - y[rows]) ** 2, -1)[counted])
                 if options.get("updates"):
-                    self._move_statistics(groups)
+                    self._move_statistics(len(groups))
             loss = tf.reduce_mean(tf.concat(errors, 0)) + tf.reduce_mean(added)
         for weight, gradient in zip(trained, tape.gradient(loss, trained)):
             weight.assign_sub(programs.RATE * gradient)
@@ -106,7 +108,7 @@ class OurRun:
         self.prepare()
 
     def prepare(self):
-        ksb.prepare(self.model, **self.program.options)
+        ksb.prepare(self.model, micro_batch_size=self.program.size, **self.program.options)
         self.compile()
 
     def compile(self, optimizer=None):
@@ -234,6 +236,7 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*has its own `train_step`")
 @pytest.mark.filterwarnings("ignore:.*`recompute=True`, but saves no memory")
 def test_it_trains_as_a_plain_one(draw, tmp_path):
     program = programs.draw(draw)
@@ -262,7 +265,7 @@ def test_verify_gives_the_right_verdict(draw):
     program = programs.draw(draw)
     if program.inputs == "dict":  # Its tensors have other numbers of rows, so it cannot be cut.
         program = dataclasses.replace(program, inputs="plain")
-    options, steps = program.options, program.steps
+    options, steps = program.options | {"micro_batch_size": program.size}, program.steps
     print(program)
     keras.mixed_precision.set_global_policy(program.policy)
 
@@ -275,5 +278,7 @@ def test_verify_gives_the_right_verdict(draw):
     x, y = map(np.concatenate, zip(*programs.micro_batches(program, 0)))
     strategy, rows = h.strategy(program.replicas), min(program.sizes[0])
     found = ksb.verify(build, (x, y), batch_size=rows, strategy=strategy, verbose=0, **options)
-    is_exact = steps == 1 and (options.get("synchronized") or not program.replicas)
+    is_exact = (
+        steps == 1 and not program.size and (options.get("synchronized") or not program.replicas)
+    )
     assert (found.equal, found.cause) == ((True, None) if is_exact else (False, "normalization"))

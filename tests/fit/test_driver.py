@@ -5,7 +5,6 @@ import pytest
 import tensorflow as tf
 
 import keras_syncbn as ksb
-from keras_syncbn._fit.driver import Driver
 from tests.helpers import harness as h
 from tests.helpers import models, trainers
 from tests.helpers.harness import keras
@@ -33,32 +32,6 @@ def descended(batches, rate=0.1):
     for x, y in batches:
         kernel -= rate * 2 * x.T @ (x @ kernel - y) / len(x)
     return kernel
-
-
-def in_two_pieces(strategy):
-    """The first piece has one row of each replica."""
-
-    def part(batch, rows):
-        return strategy.run(lambda own: tf.nest.map_structure(lambda t: t[rows], own), (batch,))
-
-    return lambda batch: [part(batch, slice(1)), part(batch, slice(1, None))]
-
-
-@pytest.mark.parametrize("replicas", [0, 2])
-def test_a_batch_may_run_in_pieces(replicas):
-    with h.scope(replicas):
-        model = ksb.wrap_model(linear(Linear))
-        model.compile(h.SGD(0.1, gradient_accumulation_steps=2), "mse")
-    for kind in ("train", "test", "predict"):
-        setattr(model, f"{kind}_function", Driver(model, kind, in_two_pieces(h.strategy(replicas))))
-    model.fit(X, Y, 10, verbose=0, shuffle=False)
-    kernel = descended(zip(np.split(X, 2), np.split(Y, 2)))
-    logs = model.evaluate(X, Y, 20, verbose=0, return_dict=True)
-    order = [0, 10, *range(1, 10), *range(11, 20)] if replicas else slice(None)
-    h.assert_close(
-        [*model.get_weights(), logs["loss"], logs["own"], model.predict(X, 20, verbose=0)],
-        [kernel, np.mean((X @ kernel - Y) ** 2), Y.mean(), (X @ kernel)[order]],
-    )
 
 
 @pytest.mark.filterwarnings("ignore:Your input ran out")
@@ -219,3 +192,19 @@ def test_a_trainer_without_call_makes_its_last_weights_in_a_step_with_a_loss_sca
         model = ksb.prepare(build())
     logs = model.fit(*data, 12, verbose=0).history
     assert model.head.built and np.isfinite(logs["contrastive"]).all()
+
+
+@h.keras_3_only
+def test_replicas_draw_other_numbers_for_their_rows_and_the_same_for_the_rest():
+    class Drawing(keras.Sequential):
+        def train_step(self, x):
+            noise = keras.random.normal(keras.ops.shape(x), seed=1)
+            drawn = [self(x, training=True), noise, x * keras.random.normal((), seed=1)]
+            spread = [ksb.all_reduce(d**2) - ksb.all_reduce(d) ** 2 / 2 for d in drawn]
+            return dict(zip("abc", map(tf.reduce_mean, spread)))
+
+    with h.scope(2):
+        model = ksb.prepare(Drawing([keras.Input((64,)), keras.layers.Dropout(0.5)]))
+        model.compile("sgd")
+    logs = model.fit(np.ones((2, 64), "float32"), verbose=0).history
+    assert logs["a"][0] > 0.5 and logs["b"][0] > 0.5 and abs(logs["c"][0]) < 1e-6

@@ -20,7 +20,7 @@ ROWS = {
     "synchronized": {"synchronized": True},
     "accumulated": {"accumulated": True},
     "call": {"updates": "call"},
-} | ({"recompute": {"recompute": True}} if h.KERAS_3 else {})
+} | {"recompute": {"recompute": True}}
 
 
 @pytest.fixture(autouse=True)

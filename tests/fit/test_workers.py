@@ -14,6 +14,7 @@ import keras_syncbn as ksb
 from tests.helpers import (
     accumulated_fit,
     compiled_fit,
+    in_pieces,
     mixing_losses,
     parity,
     recomputed,
@@ -95,6 +96,12 @@ def padded_apart(strategy):
     return [run(masks=True)]
 
 
+def in_pieces_with_dice(size, strategy):
+    """The first worker has more pieces than the second."""
+    model = in_pieces.started(size, loss=trainers.dice, replicas=strategy)
+    return [*in_pieces.outcome(model), model.predict(in_pieces.X, 9, verbose=0)]
+
+
 def verified(strategy):
     """The workers read other rows, and must repeat the same rounds where the update differs."""
     build, (x, y) = trainers.survival()
@@ -116,9 +123,10 @@ def work(directory):
         strategy.scope(), mixing_losses.dice, batch=3, steps_per_execution=2
     )
     verified(strategy)
+    results["pieces"] = in_pieces_with_dice(1, strategy)
     results["lengths"] = padded_apart(strategy)
     results["recomputed"] = recomputed.train(
-        recomputed.unet, h.KERAS_3, strategy.scope(), synchronized=True
+        recomputed.unet, True, strategy.scope(), synchronized=True
     )
     with strategy.scope():
         model = h.dense_model()
@@ -137,6 +145,7 @@ def test_training_on_two_workers_equals_one_device(tmp_path):
     h.assert_close(first["call"], reference.moments([X]))
     h.assert_close(first["compiled"], compiled_fit.experiment(h.scope(2), False, steps=3)[0])
     h.assert_close(first["whole"], mixing_losses.train(None, mixing_losses.dice, batch=3))
+    h.assert_close(first["pieces"], in_pieces_with_dice(None, 0))
     h.assert_close(first["lengths"], [(2 * 1 + 3 * 2) / 5 / 2])
     h.assert_close(first["recomputed"], recomputed.train(recomputed.unet, False))
     for name in first:

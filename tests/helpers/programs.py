@@ -32,6 +32,7 @@ class Program:
     events: list  # for each gap between two updates, what happens in it
     extra: str  # what comes before the first block
     pretrained: bool  # whether the first layer starts from trained statistics
+    size: int | None = None  # its `micro_batch_size`
 
     @property
     def steps(self):
@@ -49,7 +50,7 @@ def draw(seed):
     mode = pick({}, {"synchronized": True}, {"updates": "call"}, {"accumulated": steps > 1})
     options = {**mode, "fuse": pick(False, True), "unbiased": pick(False, True)}
     options["momentum_warmup"] = "updates" not in mode and pick(False, True)
-    options["recompute"] = pick(False, True) and h.KERAS_3
+    options["recompute"] = pick(False, True)
     policy = pick(*["float32"] * 5, "mixed_float16")
     blocks = [pick(*BLOCKS) for _ in range(pick(1, 2))]
     events = [[pick(*EVENTS) for _ in range(pick(1, 2))] for _ in range(pick(1, 1, 1, 2))]
@@ -82,7 +83,25 @@ def draw(seed):
     extra = pick(*EXTRAS)
     # An added loss counts by rows, and so has no one right answer beside a masked loss.
     extra = "none" if inputs == "masked" and extra != "maximum" else extra
-    return Program(*program, events, extra, pretrained=pick(False, True))
+    program = Program(*program, events, extra, pretrained=pick(False, True))
+    size = pick(None, None, 4) if run != "loop" and inputs != "dict" else None
+    # The twin of a layer with a memory runs on one device, where the pieces would be others.
+    size = None if replicas and options.get("accumulated") else size
+    return dataclasses.replace(program, size=size)
+
+
+def groups_of(program, rows):
+    """Returns for each piece of a batch the groups of rows that are normalized together."""
+    shards = np.array_split(np.arange(rows), program.replicas or 1)
+    size = program.size or rows
+    pieces = [
+        [s[i : i + size] for s in shards if len(s) > i] for i in range(0, len(shards[0]), size)
+    ]
+    return (
+        [[np.concatenate(each)] for each in pieces]
+        if program.options.get("synchronized")
+        else pieces
+    )
 
 
 def micro_batches(program, update):

@@ -154,7 +154,7 @@ def test_a_list_of_parts_that_is_given_to_a_mean_counts_whole():
 
     def loss_of(model, y, predicted):
         loss = mse(y, predicted)
-        means[-1].update_state([loss, 3 * loss])
+        means[-1].update_state([loss, loss + 2 * loss])
         return loss
 
     for replicas in (0, 2):

@@ -8,7 +8,6 @@ import tensorflow as tf
 
 import keras_syncbn as ksb
 from tests.helpers import harness as h
-from tests.helpers import models
 from tests.helpers.harness import keras
 from tests.helpers.models import Norm
 from tests.helpers.recomputed import Blocks, X, copied, train, unet
@@ -33,7 +32,7 @@ class Stateful(layers.Layer):
 
 class Masked(layers.Layer):
     def compute_mask(self, inputs, mask=None):
-        return keras.ops.greater(inputs[..., 0], 0)
+        return inputs[..., 0] > 0
 
     def call(self, x):
         return x + 0
@@ -46,8 +45,9 @@ class Penalized(keras.Model):
                 inner.watch(data[0])
                 loss = self.compute_loss(*data, predicted := self(data[0], training=True))
             loss += 100 * tf.reduce_sum(inner.gradient(loss, data[0]) ** 2)
-        self.optimizer.apply(outer.gradient(loss, self.trainable_weights), self.trainable_weights)
-        return self.compute_metrics(*data, predicted)
+        weights = self.trainable_weights
+        self.optimizer.apply_gradients(zip(outer.gradient(loss, weights), weights))
+        return self.compute_metrics(*data, predicted, None)
 
 
 def shared_and_frozen():
@@ -63,7 +63,8 @@ def shared_and_frozen():
 
 
 def with_state():
-    normalized = layers.SpectralNormalization(layers.Dense(8))
+    # Keras 2 cannot trace its own spectral normalization.
+    normalized = layers.SpectralNormalization(layers.Dense(8)) if h.KERAS_3 else layers.Dense(8)
     return [layers.Dropout(0.3), layers.GaussianNoise(0.1), Stateful(), normalized]
 
 
@@ -74,7 +75,8 @@ CASES = {
     "subclassed": (Blocks, {"updates": "call", "renorm": True}),
     "unknown sizes": (lambda: unet(size=None), {"virtual_batch_size": 3}),
     "a gradient penalty in an own step": (lambda: unet(cls=Penalized), {}),
-    "XLA": (lambda: unet(lambda: [layers.Dropout(0.3)]), {"jit": True}),
+    # Under XLA, no seed fixes the dropout of Keras 2.
+    "XLA": (lambda: unet(lambda: [layers.Dropout(0.3)] * h.KERAS_3), {"jit": True}),
     "two replicas": (unet, {"replicas": 2, "accumulated": True, "steps": 2}),
     "XLA on two replicas": (unet, {"replicas": 2, "jit": True}),
     # oneDNN may merge a bias into a convolution or its copy alone, which then rounds differently.
@@ -83,7 +85,6 @@ CASES = {
 
 
 @pytest.mark.slow
-@h.keras_3_only
 @pytest.mark.filterwarnings("ignore:.*does not support masking")
 @pytest.mark.parametrize("case", CASES)
 def test_fit_gives_the_same_variables_and_logs(case):
@@ -115,7 +116,6 @@ def gradient_step(model, x):
     return tape.gradient(loss, model.trainable_weights)
 
 
-@h.keras_3_only
 def test_the_backward_pass_reads_few_activations_and_takes_no_moments_again():
     def inspect(recompute):
         step = tf.function(
@@ -133,7 +133,6 @@ def test_the_backward_pass_reads_few_activations_and_takes_no_moments_again():
     assert moments == 36 and 18 < repeated < 36
 
 
-@h.keras_3_only
 def test_a_traced_gradient_can_be_differentiated_again():
     results, x = [], tf.constant(X[:, 0].reshape(-1, 3))
     for recompute in (False, True):
@@ -151,7 +150,6 @@ def test_a_traced_gradient_can_be_differentiated_again():
     h.assert_close(*results)
 
 
-@h.keras_3_only
 @pytest.mark.parametrize("make", [unet, Blocks])
 def test_saving_keeps_it_and_revert_undoes_it(make, tmp_path):
     def recomputes(model):
@@ -173,7 +171,6 @@ def test_saving_keeps_it_and_revert_undoes_it(make, tmp_path):
     assert not recomputes(ksb.revert(model)) and type(model) is type(stock)
 
 
-@h.keras_3_only
 @pytest.mark.parametrize(
     ("wrap", "cause"), [(lambda call: call, "too few"), (tf.function, "whole step in one")]
 )
@@ -185,11 +182,3 @@ def test_it_warns_once_if_nothing_is_recomputed(wrap, cause):
         for rows in (2, 3):
             h.trainer(0, model, h.SGD(), loss=call)([X[:rows, 0, 0]])
     assert sum(warning.category is ksb.SyncBNWarning for warning in caught) == 1
-
-
-@h.keras_2_only
-def test_keras_2_is_refused_by_name():
-    model = models.small()
-    with pytest.raises(ValueError, match="`recompute=True` needs Keras 3"):
-        ksb.prepare(model, recompute=True)
-    assert type(model.layers[1]) is Norm

@@ -96,3 +96,12 @@ def listening(listener: GradientListener) -> Iterator[None]:
     current = keras.optimizers.Optimizer
     with patched(current, "apply_gradients", hooked), patched(_Legacy, "apply_gradients", hooked):
         yield
+
+
+@contextlib.contextmanager
+def without_updates() -> Iterator[None]:
+    """Within this, no optimizer does anything."""
+    with contextlib.ExitStack() as stack:
+        for cls in (keras.optimizers.Optimizer, _Legacy):
+            stack.enter_context(patched(cls, "apply_gradients", lambda _: lambda *_, **__: None))
+        yield

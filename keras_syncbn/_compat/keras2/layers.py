@@ -142,13 +142,6 @@ def is_stateless() -> bool:
     return False
 
 
-def check_repeatable() -> None:
-    raise ValueError(
-        "`recompute=True` needs Keras 3, because Keras 2 cannot repeat the random numbers of its "
-        "layers. Use Keras 3, or accumulate gradients with `accumulated=True`."
-    )
-
-
 def stock_optimizer_is_asking(layer: Layer) -> bool:
     """Whether an eager `minimize` of a stock optimizer is asking for the layer's statistics.
 
@@ -182,3 +175,7 @@ def stock_weights(model: Model) -> list[Any]:
         return model.weights
     finally:
         _listing_as_stock.reset(token)
+
+
+def draw_apart(replica_for: Callable[[object], int]) -> None:
+    """Does nothing, as each replica has random ops of its own in Keras 2."""

@@ -89,3 +89,21 @@ def _reduction(find: Callable[[keras.losses.Loss], str], loss: keras.losses.Loss
 
 
 wrap_for_good(keras.losses.Loss, "_get_reduction", _reduction)
+
+
+def spare_empty_masks(is_split: Callable[[], bool]) -> None:
+    """From now on, a part of a batch that is masked throughout has weights of 0, and not NaN."""
+
+    def weigh(
+        apply: Callable[..., Nest], values: tf.Tensor, weights: Nest, mask: Nest, reduction: str
+    ) -> Nest:
+        weights = apply(values, weights, mask, reduction)
+        if mask is None or not is_split():
+            return weights
+        return tf.where(tf.reduce_any(tf.cast(mask, tf.bool)), weights, tf.zeros_like(weights))
+
+    wrap_for_good(
+        selection.internal("utils.losses_utils"),
+        "apply_valid_mask",
+        tf_internals.unconverted(weigh),
+    )

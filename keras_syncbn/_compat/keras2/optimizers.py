@@ -18,7 +18,7 @@ from keras_syncbn._compat.hooks import (
     Pairs,
 )
 from keras_syncbn._compat.selection import Optimizer, Variable, keras
-from keras_syncbn._compat.variables import owner_of, weights_among
+from keras_syncbn._compat.variables import owner_of, setting_up, weights_among
 from keras_syncbn._patching import wrap_for_good
 
 _Legacy = keras.optimizers.legacy.Optimizer
@@ -57,7 +57,7 @@ class _Hooks(Mixin):
     def _intercept(self, pairs: Pairs, skip_sum: bool, base_step: BaseStep) -> object:
         if self._syncbn.in_base_step():
             return base_step(pairs)
-        with tf.init_scope():
+        with setting_up():
             self._build_on([variable for _, variable in pairs])
         self._syncbn.apply(pairs, base_step, self._earlier_sum(pairs) if skip_sum else None)
         return self.iterations
@@ -169,7 +169,17 @@ class _LegacyHooks(_Hooks):
 
 
 class _ScalerHooks(Mixin):
-    """Keras 2's loss scaler needs none. Its inner optimizer is wrapped too, and does the work."""
+    """The scaler's inner optimizer is wrapped too, and does the work."""
+
+    _syncbn: Interceptor
+
+    @tf.autograph.experimental.do_not_convert
+    def apply_gradients(self, grads_and_vars: Iterable[Pair], *args: Any, **kwargs: Any) -> Any:
+        if not self._syncbn.is_in_piece():
+            return super().apply_gradients(grads_and_vars, *args, **kwargs)
+        # The scaler sees only the sum of the pieces.
+        pairs = _with_payload_restored(list(grads_and_vars), self.loss_scale)
+        return self.inner_optimizer.apply_gradients(pairs, *args, **kwargs)
 
 
 def meet_each_scaler(hook: Callable[[Optimizer], bool]) -> None:

@@ -91,3 +91,13 @@ def listening(listener: GradientListener) -> Iterator[None]:
     base = selection.internal("optimizers.base_optimizer").BaseOptimizer
     with patched(base, "apply", hooked), patched(optimizers.LossScaler, "apply", hooked):
         yield
+
+
+@contextlib.contextmanager
+def without_updates() -> Iterator[None]:
+    """Within this, no optimizer does anything."""
+    base = selection.internal("optimizers.base_optimizer").BaseOptimizer
+    with contextlib.ExitStack() as stack:
+        for cls in (base, optimizers.LossScaler):
+            stack.enter_context(patched(cls, "apply", lambda _: lambda *_, **__: None))
+        yield

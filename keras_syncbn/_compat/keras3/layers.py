@@ -10,9 +10,10 @@ import keras
 import tensorflow as tf
 
 from keras_syncbn._compat import call_stack, hooks, selection, variables
-from keras_syncbn._compat.keras3 import optimizers
+from keras_syncbn._compat.keras3 import optimizers, random
 from keras_syncbn._compat.selection import Initializer, Layer, Model, Variable
 
+draw_apart = random.draw_apart
 Normalization = keras.layers.BatchNormalization
 # The stock layer's `build` derives these attributes from the input shape.
 BUILD_ATTRIBUTES = ("_reduction_axes",)
@@ -193,10 +194,6 @@ def is_keras_tensor(value: object) -> bool:
 def is_stateless() -> bool:
     """Whether assignments are only collected, as in `stateless_call` or to infer shapes."""
     return selection.internal("backend.common.stateless_scope").in_stateless_scope()
-
-
-def check_repeatable() -> None:
-    """Does nothing, as Keras 3 draws its random numbers from seeds, and so can repeat them."""
 
 
 def stock_optimizer_is_asking(layer: Layer) -> bool:

@@ -108,3 +108,7 @@ def _without_question(scale: Callable[[tf.Tensor], tf.Tensor], value: tf.Tensor)
 
 
 wrap_for_good(selection.internal("losses.loss"), "scale_loss_for_distribution", _without_question)
+
+
+def spare_empty_masks(is_split: Callable[[], bool]) -> None:
+    """Does nothing, as Keras 3 gives weights of 0 to data that is masked throughout."""

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from keras_syncbn._compat.hooks import Interceptor, Mixin, Pair, Pairs
 from keras_syncbn._compat.selection import Optimizer, Variable
-from keras_syncbn._compat.variables import owner_of, scope_of, weights_among
+from keras_syncbn._compat.variables import owner_of, scope_of, setting_up, weights_among
 from keras_syncbn._patching import wrap_for_good
 
 OPTIMIZERS = (keras.optimizers.Optimizer,)
@@ -102,6 +102,9 @@ class _ScalerHooks(Mixin):
     def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
         if trainable_variables is not None:
             build_once(self, list(trainable_variables))
+        if self._syncbn.is_in_piece():  # The scaler sees only the sum of the pieces.
+            self.inner_optimizer.apply(grads, trainable_variables)
+            return
         variables = self._syncbn.variables if trainable_variables is None else trainable_variables
         if len(grads) == len(variables):  # The inner optimizer refuses anything else.
             grads = [
@@ -166,7 +169,7 @@ def build_once(optimizer: Optimizer, variables: list[Variable]) -> None:
     """Builds outside the graph and for all replicas, as some optimizers assign their new slots."""
 
     def build(_: tf.distribute.Strategy) -> None:
-        with tf.init_scope(), keras.name_scope(optimizer.name):
+        with setting_up(), keras.name_scope(optimizer.name):
             optimizer.build(variables)
 
     if not optimizer.built and (context := tf.distribute.get_replica_context()):

@@ -1,0 +1,203 @@
+"""With `micro_batch_size`, each loss is that of the whole batch."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import keras_syncbn as ksb
+from tests.helpers import harness as h
+from tests.helpers.harness import keras
+from tests.helpers.in_pieces import X, Y, assert_as_stock, dense, layers, linear, outcome, started
+from tests.helpers.trainers import contrastive, descend, dice
+
+SEQUENCES = np.stack([X, X**2, -X], 1) * (np.arange(3) < np.arange(13)[:, None] // 2 % 4)[..., None]
+SEQUENCES, LABELS = (
+    np.float32(SEQUENCES),
+    np.where(SEQUENCES[..., 0] > 0.5, 1, -(SEQUENCES[..., 1] > 0).astype(int)),
+)
+
+
+@pytest.mark.parametrize(
+    ("loss", "size", "replicas", "compiled"),
+    [
+        (dice, 1, 0, {}),
+        (contrastive, 4, 0, {"run_eagerly": True}),
+        (contrastive, 2, 3, {}),
+        pytest.param(dice, 4, 0, {"jit_compile": True}, marks=pytest.mark.slow),
+        pytest.param(dice, 2, 2, {"jit_compile": True}, marks=pytest.mark.slow),
+        (keras.losses.MeanSquaredError("sum"), 2, 2, {}),
+    ],
+)
+def test_a_compiled_loss(loss, size, replicas, compiled):
+    assert_as_stock(size, loss=loss, replicas=replicas, **compiled)
+
+
+def test_a_loss_that_is_not_reduced():
+    assert_as_stock(4, loss=keras.losses.MeanSquaredError("none"), data=(X[:9], Y[:9]))
+
+
+def test_a_loss_that_knows_of_the_replicas_sees_all_rows_of_each():
+    class Scaled(keras.losses.Loss):
+        def call(self, y_true, y_pred):
+            return (
+                tf.reduce_max(y_pred - y_true) / tf.distribute.get_strategy().num_replicas_in_sync
+            )
+
+    found = [started(size, loss=Scaled(reduction="sum"), replicas=2) for size in (2, 2)]
+    ksb.prepare(found[1], micro_batch_size=None)
+    h.assert_close(*(outcome(model, (X[:8], Y[:8]), evaluates=False) for model in found))
+
+
+@pytest.mark.parametrize("replicas", [0, pytest.param(2, marks=pytest.mark.slow)])
+def test_each_output_has_its_own_count_and_needs_no_forward_pass(replicas):
+    rows = []
+
+    def noting(x):
+        zero = tf.py_function(
+            lambda x: rows.append(len(x)) or 0.0, [tf.stop_gradient(x)], tf.float32
+        )
+        return x + tf.reshape(zero, ())
+
+    def build():
+        x = layers.Masking()(inputs := keras.Input((3, 3)))
+        pooled = layers.Lambda(noting, output_shape=(9,))(layers.Flatten()(inputs))
+        heads = dense(name="masked")(x), dense(2, "softmax", name="sparse")(inputs)
+        return keras.Model(inputs, [*heads, dense(name="pooled")(pooled)])
+
+    losses = ["mse", keras.losses.SparseCategoricalCrossentropy(ignore_class=-1), "mae"]
+    data = SEQUENCES, [np.sin(SEQUENCES[..., :2]), LABELS, Y]
+    ours, stock = (started(size, build, losses, replicas) for size in (2, None))
+    rows.clear()
+    found = outcome(ours, data, evaluates=False)
+    assert sum(rows) == 13
+    wanted = outcome(stock, data, evaluates=False)
+    h.assert_close(found[:7], wanted[:7])
+
+
+class Temperature(layers.Layer):
+    def build(self, _):
+        self.scale = self.add_weight(name="scale", shape=(), initializer="ones")
+
+    def call(self, x):
+        return x
+
+
+@pytest.mark.parametrize(("replicas", "eagerly"), [(0, True), (2, False)])
+def test_a_weight_that_only_the_loss_reads(replicas, eagerly):
+    latest = []
+
+    def build():
+        latest.append(Temperature())
+        return linear(latest[-1])
+
+    def loss(y_true, y_pred):
+        return dice(y_true, y_pred ** latest[-1].scale)
+
+    assert_as_stock(
+        2, build, lambda *given: loss(*given), replicas, run_eagerly=eagerly and not replicas
+    )
+
+
+def with_loss(loss_of):
+    class Own(keras.Sequential):
+        def train_step(self, data):
+            with tf.GradientTape() as tape:
+                loss = loss_of(self, *data)
+            descend(self.optimizer, tape, loss, self.trainable_weights)
+            return {"own": loss}
+
+    return lambda: linear(cls=Own)
+
+
+@pytest.mark.parametrize("replicas", [0, 2])
+def test_the_losses_of_an_own_step(replicas):
+    views, mse = ksb.WholeBatchLoss(contrastive), keras.losses.MeanSquaredError()
+
+    def loss_of(model, x, y):
+        first, is_labelled = model(x), y[:, 0] > 0.5
+        return 0.3 * views(first, model(x**2)) + mse(y[is_labelled], first[is_labelled])
+
+    assert_as_stock(2, with_loss(loss_of), replicas=replicas, evaluates=False)
+
+
+@h.keras_3_only
+@pytest.mark.parametrize("eagerly", [False, True])
+def test_both_passes_draw_the_same_numbers_and_the_first_leaves_no_trace(eagerly):
+    def build():
+        return linear(layers.Dropout(0.4, seed=1), layers.SpectralNormalization(dense(3, None, 2)))
+
+    keras.utils.set_random_seed(0)
+    ours = started(3, build, dice, metrics=[keras.metrics.TruePositives()], run_eagerly=eagerly)
+    stock = started(None, build, dice)
+    stock.set_weights(ours.get_weights())
+    logs = ours.train_on_batch(X[:9], Y[:9], return_dict=True)
+    # The kernel is assigned in each piece, so each piece's gradient is taken before the next.
+    start = [variable.numpy() for variable in stock.variables]
+    outputs = tf.concat([stock(x, training=True) for x in np.split(X[:9], 3)], 0)
+    with tf.GradientTape() as tape:
+        tape.watch(outputs)
+        loss = dice(Y[:9], outputs)
+    for variable, value in zip(stock.variables, start):
+        variable.assign(value)
+    gradients = []
+    for x, upstream in zip(np.split(X[:9], 3), np.split(tape.gradient(loss, outputs), 3)):
+        with tf.GradientTape() as tape:
+            output = stock(x, training=True)
+        gradients.append(tape.gradient(output, stock.trainable_weights, tf.constant(upstream)))
+    stock.optimizer.apply(list(map(tf.add_n, zip(*gradients))), stock.trainable_weights)
+    h.assert_close([*ours.get_weights(), logs["loss"]], [*stock.get_weights(), loss])
+    assert logs[
+        "true_positives" if "true_positives" in logs else min(set(logs) - {"loss"})
+    ] == np.sum(outputs > 0.5)
+
+
+@pytest.mark.slow
+def test_a_small_gradient_survives_float16():
+    keras.mixed_precision.set_global_policy("mixed_float16")
+
+    def optimizer():
+        return keras.optimizers.SGD(1e7)
+
+    def small(y_true, y_pred):
+        return 1e-7 * dice(*(tf.cast(each, tf.float32) for each in (y_true, y_pred)))
+
+    ours, stock = (
+        outcome(started(n, loss=small, optimizer=optimizer), evaluates=False) for n in (2, None)
+    )
+    h.assert_close(ours[:2], stock[:2], 5e-3)
+
+
+def noisy(x):
+    return x + tf.random.normal(tf.shape(x))
+
+
+def stacked_views(model, x, y):
+    return model.compute_loss(x, tf.concat([y, y], 0), model(tf.concat([x, -x], 0)))
+
+
+def in_a_branch(model, x, y):
+    return tf.cond(x[0, 0] < 99, lambda: ksb.WholeBatchLoss(dice)(y, model(x)), lambda: 0.0)
+
+
+def reading_another_tensor(model, x, y):
+    spread = tf.math.reduce_std(x)
+    return ksb.WholeBatchLoss(lambda *given: dice(*given) * spread)(y, model(x))
+
+
+@pytest.mark.filterwarnings("ignore:.*has its own `train_step`")
+@pytest.mark.parametrize(
+    ("build", "eagerly", "message"),
+    [
+        (lambda: linear(layers.Lambda(noisy)), False, "random op RandomStandardNormal in"),
+        (lambda: linear(layers.Lambda(noisy)), True, "cannot be repeated"),
+        (with_loss(stacked_views), False, "several views"),
+        (with_loss(in_a_branch), False, "in a branch"),
+        (with_loss(reading_another_tensor), False, "not among its arguments"),
+    ],
+)
+def test_what_two_passes_cannot_do_is_refused(build, eagerly, message):
+    model = started(2, build, dice, run_eagerly=eagerly)
+    before = model.get_weights()
+    with pytest.raises(ValueError, match=message):
+        model.fit(X, Y, verbose=0)
+    h.assert_close(model.get_weights(), before, 0)
