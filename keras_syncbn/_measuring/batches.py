@@ -75,6 +75,8 @@ def read(
     model: Model, data: Nest, batch_size: int, with_targets: bool
 ) -> tuple[tf.data.Dataset, int]:
     """Returns a dataset and its cardinality. `batch_size` applies to arrays."""
+    if isinstance(data, tf.distribute.DistributedDataset):
+        raise TypeError("`data` is a distributed dataset. Pass the one that you made it from.")
     if isinstance(data, tf.data.Dataset):
         return data, int(data.cardinality())
     if isinstance(data, Iterator):
@@ -104,28 +106,42 @@ def read(
 def first_rows(caller: str, model: Model, data: Nest, count: int) -> tuple[Nest, bool]:
     """Returns the data's first rows as one batch, and whether its batches have a fixed size."""
     dataset, _ = read(model, data, count, with_targets=True)
+    specs = tf.nest.flatten(dataset.element_spec)
+    is_fixed = any(isinstance(s, tf.TensorSpec) and s.shape.rank and s.shape[0] for s in specs)
+    return next(with_rows(caller, dataset, count, least=1)), is_batched(data) and is_fixed
+
+
+def with_rows(caller: str, dataset: tf.data.Dataset, count: int, least: int) -> Iterator[Nest]:
+    """Yields the rows in batches of `count`, and raises if there are fewer than `least` of those.
+
+    Rows from batches with other lengths are padded with zeros.
+    """
     taken: list[Nest] = []
-    found = 0
+    seen = 0
     for batch in map(_compat.tensors.with_nones, dataset):
-        sizes = set(map(int, _rows.counts(batch)))
-        if len(sizes) > 1:
+        if len(sizes := _rows.known_counts(batch)) > 1:
             if taken or int(_compat.tensors.rows_of_batch(batch)) != count:
                 raise ValueError(
                     f"The tensors of a batch have different numbers of rows, {sorted(sizes)}, so "
-                    f"`{caller}` cannot cut or join batches. Pass the data's own `batch_size`."
+                    f"`{caller}` cannot cut or join batches. Pass the data's own `batch_size`, or "
+                    "call `batch` on a dataset of single rows."
                 )
-            return batch, False
-        taken.append(_rows.between(batch, 0, count - found))
-        if (found := found + max(sizes, default=count)) >= count:
-            specs = tf.nest.flatten(dataset.element_spec)
-            is_fixed = any(
-                isinstance(s, tf.TensorSpec) and s.shape.rank and s.shape[0] for s in specs
-            )
-            return _rows.joined(taken), is_batched(data) and is_fixed
-    raise ValueError(
-        f"`data` has {found} rows, but `{caller}` needs {count} for one update. Pass more rows, or "
-        "a smaller `batch_size`."
-    )
+            seen += count
+            yield batch
+            continue
+        start, size = 0, max(sizes, default=count)
+        while start < size:
+            end = min(size, start + count - seen % count)
+            taken.append(_rows.between(batch, start, end))
+            seen, start = seen + end - start, end
+            if seen % count == 0:
+                yield _rows.joined(taken, pads=True)
+                taken = []
+    if seen < least * count:
+        raise ValueError(
+            f"`data` has {seen} rows, but `{caller}` needs {least * count}. Pass at least "
+            f"{least * count} rows, or a smaller `batch_size`."
+        )
 
 
 class _InputsOf(keras.utils.Sequence):

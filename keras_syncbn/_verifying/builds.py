@@ -1,14 +1,14 @@
-"""Calls the user's `build`, checks what it returns, and lists the variables of that."""
+"""Calls the user's `build`, and checks what it returns."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import tensorflow as tf
 
 from keras_syncbn import _compat, _replicas
-from keras_syncbn._compat import Model, Optimizer, experiments, keras
+from keras_syncbn._compat import Model, experiments, keras
 from keras_syncbn._conversion import serialization
+from keras_syncbn._fit import holdings
 from keras_syncbn._fit.upkeep import is_optimizer, our_layers
 from keras_syncbn._layer import layer_search
 
@@ -62,9 +62,9 @@ def check_apart(first: Model, second: Model) -> None:
         raise ValueError(
             "`build` has returned the same model twice. It must make a new one in each call."
         )
-    theirs = {id(part) for _, part in _parts(second)}
+    theirs = {id(part) for _, part in holdings.parts_of(second)}
     trained = set(map(id, first.trainable_weights))
-    for name, part in _parts(first):
+    for name, part in holdings.parts_of(first):
         changes = is_optimizer(part) or isinstance(part, _compat.layers.Normalization)
         if id(part) in theirs and (id(part) in trained or changes):
             raise ValueError(
@@ -72,54 +72,3 @@ def check_apart(first: Model, second: Model) -> None:
                 "inside `build`. For a trained part, load it there, or use `clone_model` and "
                 "`set_weights`."
             )
-
-
-def variables_of(model: Model) -> list[tuple[str, tf.Variable]]:
-    """Returns the numeric variables that a model holds in any way, each with a name.
-
-    Those of optimizers, metrics and random generators are left out.
-    """
-    models = (part for part in layer_search.all_layers(model) if isinstance(part, keras.Model))
-    seen = {id(counter) for each in models for counter in experiments.counters(each)}
-    found = []
-    for name, part in _parts(model):
-        if (
-            isinstance(part, experiments.VARIABLES)
-            and id(raw := _compat.layers.raw(part)) not in seen
-        ):
-            seen.add(id(raw))
-            found += [(name, raw)] if raw.dtype != tf.string else []
-    return found
-
-
-def optimizers_in(model: Model) -> list[Optimizer]:
-    return [part for _, part in _parts(model) if is_optimizer(part)]
-
-
-def _parts(model: Model) -> Iterator[tuple[str, Any]]:
-    """Yields what a model holds in its attributes, to any depth, with a name for each."""
-    seen: set[int] = set()
-    weights = {
-        id(weight): experiments.name_of(weight)
-        for weight in model.weights
-        if isinstance(weight, experiments.VARIABLES)
-    }
-
-    def walk(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-        if id(value) in seen or isinstance(
-            value, (keras.metrics.Metric, *experiments.RANDOM_STATES)
-        ):
-            return
-        seen.add(id(value))
-        if isinstance(value, experiments.VARIABLES) or is_optimizer(value):
-            yield weights.get(id(value), name), value
-        elif isinstance(value, Mapping | list | tuple):
-            for each in list(value.values() if isinstance(value, Mapping) else value):
-                yield from walk(name, each)
-        elif isinstance(value, keras.layers.Layer | keras.losses.Loss | tf.Module):
-            yield value.name, value
-            # A public attribute gives a better name than one of Keras's lists of the same thing.
-            for key in sorted(vars(value), key=lambda key: (key.startswith("_"), key)):
-                yield from walk(f"{value.name}/{key}", vars(value)[key])
-
-    return walk(model.name, model)

@@ -13,6 +13,9 @@ from keras_syncbn._verifying.runs import Outcome
 _TIMES_THE_FLOOR, _LEAST_LIMIT = 3.0, 1e-4
 # Above this floor, a distance within the noise proves nothing.
 _HIGHEST_FLOOR = 0.1
+# One variable's gradient is judged alone if its own floor is below this part of it. As that floor
+# is less sure than the whole gradient's, it may be exceeded this many times more.
+_CLEAR_GRADIENT, _MORE_FOR_ONE = 0.01, 10
 # A variable's new value may be rounded by this many of its last bits.
 _LAST_BITS = 8
 
@@ -36,6 +39,9 @@ class Distance(NamedTuple):
     @property
     def relative(self) -> float:
         return _ratio(self.error, self.size)
+
+    def with_earlier(self, other: "Distance") -> "Distance":
+        return self._replace(error=min(self.error, other.error), floor=max(self.floor, other.floor))
 
 
 @dataclasses.dataclass
@@ -61,15 +67,13 @@ class Comparison:
         error, floor, size = (_norm([d[i] for d in gradients.values()]) for i in range(3))
         self.floor = max(self.floor, _ratio(floor, size) if size else math.inf)
         if (error := _ratio(error, size)) <= self.error:
-            self.error, self.gradients, self.factor = error, gradients, _factor(latest)
+            self.error, self.factor = error, _factor(latest)
+        for place, new in gradients.items():
+            self.gradients[place] = new.with_earlier(self.gradients.get(place, new))
         for place in latest.stock.state.keys() - set(places):
             new = _of_state(latest, place)
-            old = self.state.get(place, new)
-            self.state[place] = new._replace(
-                error=min(new.error, old.error),
-                floor=max(new.floor, old.floor),
-                size=max(new.size, self.least_sizes.get(place, 0.0)),
-            )
+            new = new._replace(size=max(new.size, self.least_sizes.get(place, 0.0)))
+            self.state[place] = new.with_earlier(self.state.get(place, new))
 
     @property
     def limit(self) -> float:
@@ -77,7 +81,16 @@ class Comparison:
 
     @property
     def gradients_differ(self) -> bool:
-        return self.error > self.limit
+        return self.error > self.limit or bool(self._far_off())
+
+    def _far_off(self) -> list[int]:
+        """A large gradient may hide a wrong small one, which Adam would follow just as far."""
+        return [
+            place
+            for place, d in self.gradients.items()
+            if d.floor < _CLEAR_GRADIENT * d.size
+            and d.error > _MORE_FOR_ONE * max(_TIMES_THE_FLOOR * d.floor, self.limit * d.size)
+        ]
 
     @property
     def can_tell(self) -> bool:
@@ -86,7 +99,7 @@ class Comparison:
     @property
     def is_sharp(self) -> bool:
         """Whether the gradients agree so closely that no noise could hide a fault."""
-        return self.can_tell and self.error <= _LEAST_LIMIT
+        return self.can_tell and self.error <= _LEAST_LIMIT and not self._far_off()
 
     def differing_state(self) -> list[int]:
         """Returns the variables whose change is not stock's, the farthest first."""
@@ -103,7 +116,8 @@ class Comparison:
         """Returns the variables that add most to the error, the farthest first."""
         most = max((d.error for d in self.gradients.values()), default=0)
         large = (place for place, d in self.gradients.items() if d.error >= most / 100 > 0)
-        return sorted(large, key=lambda place: -self.gradients[place].error)
+        chosen = large if self.error > self.limit else self._far_off()
+        return sorted(chosen, key=lambda place: -self.gradients[place].error)
 
 
 def _of_gradient(latest: Round, place: int) -> Distance:

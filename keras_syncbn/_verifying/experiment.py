@@ -7,10 +7,10 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from keras_syncbn import _compat
+from keras_syncbn import _collectives, _compat
 from keras_syncbn._compat import Layer, experiments
 from keras_syncbn._layer import layer_search
-from keras_syncbn._verifying import layer_modes, stock_calls, workers
+from keras_syncbn._verifying import layer_modes, stock_calls
 from keras_syncbn._verifying.comparison import Comparison, Round
 from keras_syncbn._verifying.runs import Outcome, Run, Values
 
@@ -93,7 +93,8 @@ class Experiment:
             self._calls = []
             for run in (self.stock, self.ours):
                 stack.enter_context(layer_modes.with_moving_statistics(run.model))
-            return self._rounds(None)
+            taken = self.ours.update(self._start), self._stock_update(self._start)
+            return self._rounds(None if self._take_up_late_variables() else taken)
 
     def is_random(self) -> bool:
         """Whether two stock updates from the very same values differ by more than rounding."""
@@ -110,7 +111,7 @@ class Experiment:
             again = self._stock_update(_nudged(start, self._last_bit, seed=2 * number + 1))
             found.add(Round(ours, stock, again))
             taken, differs = None, found.gradients_differ or bool(found.differing_state())
-            if not workers.on_any(self._strategy, differs):
+            if not _collectives.on_any_worker(self._strategy, differs):
                 break
         return found
 

@@ -42,7 +42,12 @@ def in_float32(model: Model) -> Iterator[None]:
         yield
 
 
-def is_keras_own(layer: Layer) -> bool:
+def is_users(layer: Layer) -> bool:
+    """Whether the layer runs code of the user's."""
+    return isinstance(layer, keras.layers.Lambda) or not _is_keras_own(layer)
+
+
+def _is_keras_own(layer: Layer) -> bool:
     """Whether Keras has written the layer's `call`."""
     return type(layer).call.__module__.partition(".")[0] == keras.__name__
 
@@ -50,7 +55,7 @@ def is_keras_own(layer: Layer) -> bool:
 def _is_random(layer: Layer) -> bool:
     """A recurrent layer may apply the dropout of its cell itself."""
     parts = layer_search.all_layers(layer) if isinstance(layer, keras.layers.RNN) else [layer]
-    return all(map(is_keras_own, parts)) and any(
+    return all(map(_is_keras_own, parts)) and any(
         map(_compat.experiments.draws_random_numbers, parts)
     )
 

@@ -9,9 +9,10 @@ import tensorflow as tf
 
 from keras_syncbn import _collectives, _compat, _replicas
 from keras_syncbn._compat import Model, Optimizer, Pairs, experiments
+from keras_syncbn._fit import holdings
 from keras_syncbn._measuring import probes
 from keras_syncbn._optimizer import base_step
-from keras_syncbn._verifying import builds, layer_modes
+from keras_syncbn._verifying import layer_modes
 
 # These are the values of a run's variables, in their order.
 Values = list[np.ndarray]
@@ -58,7 +59,7 @@ class Run:
 
     def skip_new_variables(self) -> list[tuple[str, tf.Variable]]:
         """Returns the same, and keeps them out of the list."""
-        new = [each for each in builds.variables_of(self.model) if id(each[1]) not in self._known]
+        new = [each for each in holdings.variables_of(self.model) if id(each[1]) not in self._known]
         self._known |= {id(variable): variable for _, variable in new}
         return new
 
@@ -94,14 +95,14 @@ class Run:
             reset()
         for each in self._sums.values():
             each.clear()
-        for optimizer in builds.optimizers_in(self.model):
+        for optimizer in holdings.optimizers_in(self.model):
             if updater := vars(optimizer).get("_syncbn"):
                 updater.saved_state.clear()
 
     def _loss_scales(self) -> list[float]:
         return [
             float(tf.convert_to_tensor(_compat.optimizers.loss_scale(each.inner_optimizer, each)))
-            for each in builds.optimizers_in(self.model)
+            for each in holdings.optimizers_in(self.model)
             if isinstance(each, _compat.optimizers.LossScaler)
         ]
 
@@ -121,7 +122,7 @@ class Run:
     def _sum_for(self, variable: tf.Variable) -> "_GradientSum":
         variable = tf.distribute.get_strategy().extended.value_container(variable)
         if id(variable) not in self._known and not any(
-            variable is held for _, held in builds.variables_of(self.model)
+            variable is held for _, held in holdings.variables_of(self.model)
         ):
             raise ValueError(
                 f"The step trains the variable '{variable.name}', which the model does not hold, "

@@ -41,6 +41,7 @@ class Setting:
     rows: int
     replicas: int
     batches: int
+    pieces: int
     # These are the options in which the prepared layers differ from the stock ones.
     layer_changes: frozenset[str]
     is_synchronized: bool
@@ -92,6 +93,7 @@ class Verification:
         setting = self._setting
         ways = [f"on {setting.replicas} replicas"] * (setting.replicas > 1)
         ways += [f"in {setting.batches} accumulated batches"] * (setting.batches > 1)
+        ways += [f"in {setting.pieces} pieces"] * (setting.pieces > 1)
         update = f"an update of {setting.rows} rows {' and '.join(ways) or 'on one device'}"
         if self.equal is None:
             return f"Cannot tell whether {update} is that of stock Keras on the whole batch."
@@ -117,12 +119,11 @@ class Verification:
             return [_line("Write:", self._setting.options)]
         if self.equal is None:
             return [self._for_no_verdict()]
-        if self.cause == "step":
-            return self._for_step()
-        if self.cause == "state":
-            return [self._for_state()]
         changes_state = any(row.kind == "change" for row in self._findings.differences)
-        return [self._for_normalization(), *[self._for_state()] * changes_state]
+        of_state = [self._for_state()] * changes_state
+        if self.cause == "state":
+            return of_state
+        return [self._for_step() if self.cause == "step" else self._for_normalization(), *of_state]
 
     def _for_no_verdict(self) -> str:
         if math.isinf(self.floor):
@@ -138,13 +139,15 @@ class Verification:
             "could hide one. For a verdict, use more rows or trained weights."
         )
 
-    def _for_step(self) -> list[str]:
+    def _for_step(self) -> str:
         setting, factor, fixes = self._setting, self._findings.factor, []
-        if factor is not None and abs(factor - 1) > 0.05:
+        counts = setting.replicas, setting.batches, setting.pieces
+        factors = [count**power for count in counts if count > 1 for power in (1, -1)]
+        if factor is not None and any(math.isclose(factor, each, rel_tol=0.15) for each in factors):
             fixes.append(
-                f"The gradient is {factor:.3g} times stock's, so a loss is scaled wrongly. A Keras "
-                "loss object and `compute_loss` return this replica's part, so do not divide them "
-                "by the number of replicas. Do divide a mean of plain ops by it."
+                f"The gradient is {factor:.2g} times stock's, so a loss is scaled wrongly. A Keras "
+                "loss object and `compute_loss` are scaled for you, so do not divide them by the "
+                "number of replicas. Divide a sum of plain ops by `keras_syncbn.all_reduce(rows)`."
             )
         if setting.options.get("loss_splits"):
             fixes.append("If the loss mixes rows, drop `loss_splits=True`.")
@@ -152,25 +155,33 @@ class Verification:
             fixes.append(
                 "A loss that mixes rows, such as Dice, cannot reach across accumulated batches. "
                 "Use `micro_batch_size` in place of `gradient_accumulation_steps`. A loss that "
-                'sums needs that too, or `accumulation_reduction="sum"`.'
+                "sums needs that too."
             )
         if setting.has_own_step:
             fixes.append(
                 "If your `train_step` or `compute_loss` mixes rows, as a contrastive loss does, "
                 "put that part in `keras_syncbn.WholeBatchLoss`."
             )
+        if setting.has_own_step and max(counts) > 1:
+            fixes.append(
+                "Your step runs on each part of the update. So a mean of plain ops does not count "
+                "by its replica's rows, a penalty is added on each replica, and clipping acts "
+                "before the parts are added. Use a Keras loss object, a regularizer, and the "
+                "optimizer's `global_clipnorm`."
+            )
         if setting.has_added_loss:
             fixes.append("Give `add_loss` a mean over the rows, and not a sum.")
         if setting.own_layers:
             fixes.append(
-                f"If one of your layers ({_listed(setting.own_layers)}) mixes rows, it sees only "
-                "some of them. Across replicas, take its sums with `keras_syncbn.all_reduce`."
+                f"If your code in {_listed(setting.own_layers)} mixes rows, or draws numbers from "
+                "a fixed seed, it does so for each part alone. Across replicas, take its sums with "
+                "`keras_syncbn.all_reduce`."
             )
         head = (
             "The cause is the step, and not batch normalization: the loss is another one, or "
             "something else mixes the rows of a batch. Mend this before you train."
         )
-        return ["\n".join([head, *(f"- {fix}" for fix in fixes)])]
+        return "\n".join([head, *(f"- {fix}" for fix in fixes)])
 
     def _for_normalization(self) -> str:
         setting = self._setting
@@ -181,9 +192,9 @@ class Verification:
                 f"do not normalize exactly as on the whole batch. {loss}"
             )
         harm = f"{loss} With many rows in each that does no harm, and `advise` tells."
-        if setting.batches > 1:
+        if setting.batches * setting.pieces > 1:
             return _line(
-                "The cause is normalization: each accumulated batch is normalized by its own "
+                "The cause is normalization: each part of the update is normalized by its own "
                 f"rows. {harm} To come close to the whole batch, write:",
                 setting.options | {"accumulated": True},
             )
@@ -201,8 +212,11 @@ class Verification:
     def _for_state(self) -> str:
         setting = self._setting
         text = "Some variables that no gradient trains have changed otherwise than with stock."
-        if setting.batches > 1:
-            text += " The step runs for each accumulated batch, so it moves a teacher that often."
+        if setting.batches * setting.pieces > 1:
+            text += (
+                " The step runs for each part of the update, so it moves a teacher that often. "
+                "Move it in a callback instead."
+            )
         if setting.replicas > 1:
             text += (
                 " Each replica assigns what it has computed from its own rows, so first sum that "
@@ -212,8 +226,20 @@ class Verification:
 
     def _notes(self) -> list[str]:
         setting, notes = self._setting, []
-        if setting.replicas == setting.batches == 1:
-            notes.append("The batch was not split. Pass the `strategy` that you will train with.")
+        if setting.replicas == setting.batches == setting.pieces == 1:
+            notes.append(
+                "The batch was not split. Pass the `strategy` or the `micro_batch_size` that you "
+                "will train with."
+            )
+        if self.equal and setting.has_own_step:
+            notes.append(
+                "This was a first update, so a term that your step adds later is unchecked."
+            )
+            if setting.replicas > 1 and setting.rows // setting.batches % setting.replicas == 0:
+                notes[-1] += (
+                    " The replicas had equally many rows. If your data ends in a short batch, "
+                    "check again with one more row."
+                )
         if setting.pooled:
             notes.append(
                 f"The step calls some layers several times ({_listed(setting.pooled)}). By design "

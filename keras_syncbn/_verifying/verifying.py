@@ -5,16 +5,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_syncbn import _arguments, _compat, _rows, _warnings
-from keras_syncbn._compat import Model, Nest, experiments, keras
-from keras_syncbn._conversion import conversion
+from keras_syncbn import _arguments, _collectives, _compat
+from keras_syncbn._compat import Model, Nest, keras
 from keras_syncbn._layer import layer_search
 from keras_syncbn._layer.options import NAMES, LayerOptions
 from keras_syncbn._measuring import batches, probes
-from keras_syncbn._verifying import builds, layer_modes, workers
+from keras_syncbn._verifying import builds, layer_modes, setting_up, workers
 from keras_syncbn._verifying.comparison import Comparison, Distance
-from keras_syncbn._verifying.experiment import Experiment, check_alike
-from keras_syncbn._verifying.runs import Run
+from keras_syncbn._verifying.experiment import Experiment
 from keras_syncbn._verifying.verification import (
     Cause,
     Difference,
@@ -51,7 +49,8 @@ def verify(
             `gradient_accumulation_steps`, the update has that many batches.
         strategy: The strategy that you will train with. Every worker must make this call.
         verbose: 0 for no progress bar.
-        **options: What you will pass to `prepare`.
+        **options: What you will pass to `prepare`. A `micro_batch_size` is lowered if need be, so
+            that there are two pieces.
 
     Example:
         >>> def build():
@@ -65,35 +64,33 @@ def verify(
     builds.check_function("verify", build)
     batch_size = _arguments.count("batch_size", batch_size)
     strategy = _checked(strategy)
+    own_rows = -(-batch_size // strategy.num_replicas_in_sync)
+    if size := _arguments.optional_count("micro_batch_size", options.get("micro_batch_size")):
+        size = size if size < own_rows else -(-own_rows // 2)  # This makes two pieces at least.
     progress = probes.progress_bar(_STAGES, verbose)
     progress.update(0)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(builds.leaving_no_trace())
-        stack.enter_context(_compat.process_state.without_tensor_float_32())
-        warned = stack.enter_context(_warnings.collected())
-        stock = builds.made_by("verify", build, tf.distribute.get_strategy())
-        ours = builds.made_by("verify", build, strategy)
-        builds.check_apart(stock, ours)
-        steps = _stop_accumulating(stock)
+        warned = stack.enter_context(setting_up.apart_from_the_process())
+        stock, ours = setting_up.two_models("verify", build, strategy)
+        steps = setting_up.stop_accumulating(stock)
         rows, is_fixed = batches.first_rows("verify", stock, data, batch_size * steps)
+        _check_targets(stock, rows)
         rows = workers.of_the_first(strategy, rows)
-        runs = (
-            Run(stock, _as_dataset(rows, 1, batch_size * steps, is_fixed)),
-            Run(ours, _as_dataset(rows, steps, batch_size, is_fixed)),
+        used = options | ({"micro_batch_size": size} if size else {})
+        experiment = stack.enter_context(
+            setting_up.experiment(stock, ours, rows, batch_size, steps, is_fixed, used)
         )
-        check_alike(*runs)
-        stack.callback(probes.snapshot(_shared(*runs)))
-        conversion.prepare(ours, **options)
         changes = _layer_changes(stock, ours)
         progress.add(1)
 
-        experiment = Experiment(*runs)
         found = experiment.as_it_trains(lambda: progress.add(1))
         progress.add(1)
         is_random = not found.is_sharp and experiment.is_random()
         is_blurred = not (found.can_tell or found.gradients_differ or found.differing_state())
         finer = None
-        if experiment.has_16_bits and workers.on_any(strategy, is_blurred and not is_random):
+        if experiment.has_16_bits and _collectives.on_any_worker(
+            strategy, is_blurred and not is_random
+        ):
             finer = experiment.in_float32()
         found = finer or found
         setting = Setting(
@@ -101,6 +98,7 @@ def verify(
             batch_size * steps,
             strategy.num_replicas_in_sync,
             steps,
+            -(-own_rows // (size or own_rows)),
             changes,
             is_synchronized=all(layer.synchronized for layer in layer_search.normalizations(ours)),
             has_own_step=not _compat.has_keras_training(type(stock)),
@@ -113,7 +111,9 @@ def verify(
         )
         # A high floor may hide a fault of the step. With moving statistics it is mostly low.
         of_step = found
-        if experiment.has_live_normalization and workers.on_any(strategy, not found.is_sharp):
+        if experiment.has_live_normalization and _collectives.on_any_worker(
+            strategy, not found.is_sharp
+        ):
             of_step = experiment.with_moving_statistics()
     progress.add(1)
     return _conclusion(experiment, found, of_step, setting)
@@ -132,43 +132,13 @@ def _checked(strategy: tf.distribute.Strategy | None) -> tf.distribute.Strategy:
     return strategy
 
 
-def _stop_accumulating(stock: Model) -> int:
-    """Returns the number of batches in the update, which the stock model will take as one."""
-    inner = (getattr(each, "inner_optimizer", each) for each in builds.optimizers_in(stock))
-    used = {id(each): each for each in inner}.values()
-    steps = set(map(experiments.stop_accumulating, used))
-    # A trainer's own `compile` may leave it with a default optimizer that it never uses.
-    if len(steps - {1}) > 1:
+def _check_targets(model: Model, rows: Nest) -> None:
+    needs_targets = _compat.has_keras_training(type(model)) and model.loss
+    if needs_targets and keras.utils.unpack_x_y_sample_weight(rows)[1] is None:
         raise ValueError(
-            f"The model's optimizers accumulate different numbers of batches, {sorted(steps)}, so "
-            "no one batch stands for their update. Give them the same "
-            "`gradient_accumulation_steps`."
+            "The model is compiled with a loss, but `data` has no targets. Pass the tuple "
+            "`(x, y)`, or batches of such tuples."
         )
-    return max(steps, default=1)
-
-
-def _as_dataset(rows: Nest, count: int, size: int, is_fixed: bool) -> tf.data.Dataset:
-    """Returns `count` batches of `size` rows. With `is_fixed`, a step knows that while tracing."""
-
-    def batch(number: tf.Tensor) -> Nest:
-        if count == 1 and len(set(map(int, sizes))) > 1:
-            return rows
-        cut = _rows.between(rows, number * size, (number + 1) * size)
-        for part in tf.nest.flatten(cut) if is_fixed else ():
-            if isinstance(part, tf.Tensor) and part.shape.rank:
-                part.set_shape([size, *part.shape[1:]])
-        return cut
-
-    sizes, options = _rows.counts(rows), tf.data.Options()
-    options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.DATA
-    options.autotune.enabled = False
-    numbers = tf.data.Dataset.range(count, output_type=tf.int32)
-    return numbers.map(tf.autograph.experimental.do_not_convert(batch)).with_options(options)
-
-
-def _shared(first: Run, second: Run) -> list[tf.Variable]:
-    """Returns the variables that the user has made outside `build`, such as an adapted layer's."""
-    return [one for one, other in zip(first.variables, second.variables) if one is other]
 
 
 def _layer_changes(stock: Model, ours: Model) -> frozenset[str]:
@@ -178,11 +148,7 @@ def _layer_changes(stock: Model, ours: Model) -> frozenset[str]:
 
 def _own_layers(model: Model) -> tuple[str, ...]:
     """Names the layers that run code of the user's."""
-    return tuple(
-        layer.name
-        for layer in layer_search.all_layers(model)
-        if isinstance(layer, keras.layers.Lambda) or not layer_modes.is_keras_own(layer)
-    )
+    return tuple(each.name for each in layer_search.all_layers(model) if layer_modes.is_users(each))
 
 
 def _conclusion(
@@ -195,6 +161,8 @@ def _conclusion(
     cause: Cause | None
     if of_step.gradients_differ:
         cause, rows = "step", listed(of_step.gradients, of_step.differing_gradients(), "gradient")
+        # State that a step assigns for each piece, or on each replica, changes the gradients too.
+        rows[3:3] = listed(of_step.state, of_step.differing_state(), "change")[:2]
     elif found.gradients_differ:
         # Other normalization changes the statistics too, so only the rest of the state says more.
         cause, rows = "normalization", listed(of_step.state, of_step.differing_state(), "change")

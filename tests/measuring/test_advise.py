@@ -6,7 +6,7 @@ import tensorflow as tf
 
 import keras_syncbn as ksb
 from tests.helpers import harness as h
-from tests.helpers import models
+from tests.helpers import models, trainers
 from tests.helpers.harness import keras
 from tests.helpers.mixing_losses import dice
 from tests.helpers.models import Norm, first_input, small
@@ -55,8 +55,9 @@ def test_the_noise_is_that_of_the_outputs_and_nothing_changes(options):
 )
 def test_the_options(split, data, expected):
     advice = advise(small(), data, **split)
-    assert advice.options == expected and advice.loss_splits is None
-    assert f"prepare(model{''.join(f', {name}=True' for name in expected)})" in str(advice)
+    expected = {name: size for name, size in split.items() if name == "micro_batch_size"} | expected
+    assert advice.options == expected and advice.loss_splits is None and advice.peak_mb is None
+    assert f"prepare(model{''.join(f', {n}={v}' for n, v in expected.items())})" in str(advice)
 
 
 def test_the_worst_layer_is_first_and_frozen_ones_are_left_out():
@@ -66,7 +67,8 @@ def test_the_worst_layer_is_first_and_frozen_ones_are_left_out():
     advice = advise(model, ROWS.reshape(16, 64, 3), batch_size=8, micro_batch_size=2)
     assert [row.name for row in advice.layers] == ["pooled", "wide"]
     assert "pooled" in str(advice) and "wide" not in str(advice)
-    assert ("recompute=True" in str(advice)) == h.KERAS_3
+    assert "may change once they train" in " ".join(str(advice).split())
+    assert "recompute=True" in str(advice)
 
 
 def ignoring(y_true, y_pred):
@@ -97,8 +99,9 @@ def test_whether_the_loss_splits(loss, splits):
 @pytest.mark.parametrize(
     ("build", "data", "options", "message"),
     [
-        (small, ROWS, {"micro_batch_size": 5}, "multiple of.*Use 35"),
-        (small, ROWS, {"replicas": 3}, "multiple of"),
+        (small, ROWS, {"memory_mb": 9}, "needs a function"),
+        (lambda: small, ROWS, {"memory_mb": 9, "micro_batch_size": 2}, "exclude each other"),
+        (lambda: small, ROWS, {"memory_mb": 0}, "must be positive"),
         (small, ROWS, {"replicas": 0}, "`replicas`"),
         (small, ROWS[:31], {}, "at least 32 rows"),
         (small, ROWS[:64], {"steps": 3}, "at least 96 rows"),
@@ -120,3 +123,58 @@ def test_it_shows_progress_and_names_stay_text(capsys, tmp_path):
     figure = advice.plot()
     figure.savefig(tmp_path / "advice.png")
     assert figure.axes[0].get_yticklabels()[0].get_text() == name
+
+
+def test_pieces_need_not_be_equal():
+    (row,) = advise(model := small(), X, batch_size=32, micro_batch_size=5, replicas=3).layers
+    values = first_input(model, X)
+    parts = np.split(values, [5, 10, 11, 16, 21, 22, 27])
+    own, whole = (
+        [(p - p.mean(0)) / np.sqrt(p.var(0) + 1e-3) for p in ps] for ps in (parts, [values])
+    )
+    h.assert_close([row.noise], [np.sqrt(np.mean((np.concatenate(own) - whole[0]) ** 2))])
+
+
+def test_batches_that_are_each_padded_to_their_own_length():
+    model = keras.Sequential([keras.Input((None, 3)), layers.Masking(), Norm(), layers.Dense(1)])
+    model.compile("sgd", "mse")
+    padded = (ROWS[: 4 * n].reshape(4, n, 3) for n in (2, 5, 3, 4))
+    advice = advise(model, ((x, x[..., :1]) for x in padded), batch_size=8, micro_batch_size=3)
+    assert advice.loss_splits and len(advice.layers) == 1
+
+
+class AddingDice(layers.Layer):
+    def call(self, x):
+        self.add_loss(dice(x[:, :1] ** 2, x[:, 1:2] ** 2))
+        return x
+
+
+def with_layer(layer, loss="mse"):
+    def build():
+        model = keras.Sequential([keras.Input((3,)), layers.Dense(3), layer(), layers.Dense(1)])
+        return trainers.compiled(model, loss, run_eagerly=True)
+
+    return build, (X, X[:, :1] ** 2)
+
+
+@pytest.mark.parametrize(
+    ("program", "of_model", "of_function", "mixes_elsewhere"),
+    [
+        (with_layer(Norm), True, True, False),
+        (with_layer(Norm, dice), False, False, False),
+        (with_layer(AddingDice), None, False, True),
+        (with_layer(lambda: layers.Lambda(lambda x: x - tf.reduce_mean(x, 0))), None, False, True),
+        pytest.param(trainers.distillation(), None, True, False, marks=pytest.mark.slow),
+        pytest.param(trainers.simclr(), "no `call`", False, False, marks=pytest.mark.slow),
+    ],
+)
+def test_a_function_has_its_real_step_tried(program, of_model, of_function, mixes_elsewhere):
+    (build, data), split = program, {"batch_size": 8, "micro_batch_size": 4, "steps": 1}
+    advice = advise(build, data, **split)
+    assert advice.loss_splits is of_function
+    assert str(advice).startswith("First of all") == mixes_elsewhere
+    if of_model == "no `call`":
+        assert len(advice.layers) == 1
+        return
+    advice = advise(build(), data, **split)
+    assert advice.loss_splits is of_model and ("a function" in str(advice)) == (of_model is None)

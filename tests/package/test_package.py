@@ -29,15 +29,15 @@ SIGNATURES = {
     "convert": "(model, **layer_options)",
     "is_statistic": "(variable)",
     "recalibrate": DATA,
-    "prepare": "(model, *, loss_splits=None, **options)",
+    "prepare": "(model, *, loss_splits=None, micro_batch_size=<kept>, **options)",
     "revert": "(model, *, copy=False)",
     "stock_weights": "(model)",
     "WholeBatchLoss": "(loss, *, name=None)",
-    "advise": "(model, data, *, batch_size, micro_batch_size=None, replicas=1, steps=None, "
-    "verbose='auto')",
+    "advise": "(model, data, *, batch_size, micro_batch_size=None, memory_mb=None, replicas=1, "
+    "steps=None, verbose='auto')",
     "verify": "(build, data, *, batch_size, strategy=None, verbose='auto', **options)",
     "use_xla": "(enabled)",
-    "wrap_model": "(model, *, loss_splits=None)",
+    "wrap_model": "(model, *, loss_splits=None, micro_batch_size=<kept>)",
     "wrap_optimizer": "(optimizer_class, *, bn_momentum=None)",
 }
 PAGES = [p for p in h.ROOT.glob("docs/*.md") if "```python" in p.read_text()]
@@ -103,14 +103,14 @@ def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
 def test_the_demo_shows_the_difference():
     # It makes virtual devices after importing the package, so the import starts none.
     printed = h.run_python("-m", "keras_syncbn.demo", "--epochs=3", "--accumulate=2")
-    assert "prepare(model, accumulated=True)" in printed
+    assert "accumulated=True)" in printed
     accuracy, memory, mean, variance = (
         [float(cell.rstrip("%")) for cell in line.split()[-2:]]
         for line in printed.splitlines()[-4:]
     )
     large = float(re.search(r"not split, it reaches (\S+)%", printed).group(1))
     assert accuracy[1] - accuracy[0] > (large - accuracy[0]) / 2 > 3
-    assert memory[0] > memory[1] * (2 if h.KERAS_3 else 1)
+    assert memory[0] > memory[1] * 2
     assert max(mean[1], variance[1]) < 1e-5
     # Keras 2 averages the replicas' statistics, so only its variance is off.
     assert min(mean[0], variance[0]) > 1e-2 if h.KERAS_3 else mean[0] < 1e-5 < 1e-4 < variance[0]

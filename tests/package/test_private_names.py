@@ -33,6 +33,7 @@ MODULES = {
 NOT_THEIRS = """
     _asdict _fields _replace _JIT _constraint _initializer _regularizer
     _aggregate _build_on _earlier_sum _intercept _look_for_scaler _protect _sharded_paths
+    _copied _copy _given _operations _traced _values _wanted
 """
 
 
@@ -52,6 +53,7 @@ def stock_objects():
     yield context.context(), "_rng _seed _thread_local_data"
     yield context.context().zeros_cache(), "_data"
     yield tf.ones(1), "_id"
+    yield tf.type_spec_from_value(h.distribute(2, [1.0, 2.0])), "_value_specs"
     yield tf.__internal__.tracking.Trackable(), "_lookup_dependency _track_trackable"
     yield tf.__internal__.tracking.Trackable(), "_trackable_children"
     (restored := tf.Variable(0))._maybe_initialize_trackable()
@@ -66,7 +68,7 @@ def stock_objects():
     )
     (custom,) = (op for op in traced.graph.get_operations() if op.type == "IdentityN")
     yield custom, "_add_control_inputs _is_stateful _update_input"
-    yield traced.graph, "_create_op_internal _get_function"
+    yield traced.graph, "_add_function_recursive _create_op_internal _functions _get_function"
     yield types.SimpleNamespace(**custom.node_def.attr), "_gradient_op_type"
     yield types.SimpleNamespace(**{attributes.NO_INLINE: True}), "_noinline"
     yield ops.gradient_registry, "_registry"
@@ -87,7 +89,6 @@ def stock_objects():
         yield model._compile_loss, "_flat_losses _user_loss _user_loss_weights"
         yield keras.losses.Dice(), "_fn_kwargs"
         yield keras.callbacks.SwapEMAWeights(), "_ema_weights_in_model _swap_variables"
-        yield tf.type_spec_from_value(h.distribute(2, [1.0, 2.0])), "_value_specs"
         yield model, "_jit_compile"
         trainer = _compat.selection.internal("backend.tensorflow.trainer")
         yield trainer.TFEpochIterator, "_get_iterator"
@@ -131,7 +132,8 @@ def foreign_uses(trees):
     """
     classes = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ClassDef)]
     defined, safe = {cls.name for cls in classes} | {"_asked_synchronized", "_delivery"}, set()
-    for cls in classes:
+    owned = {}
+    for cls in sorted(classes, key=lambda cls: bool(cls.bases)):
         on_self = [
             node
             for node in ast.walk(cls)
@@ -140,6 +142,7 @@ def foreign_uses(trees):
         members = [each for node in cls.body for each in (node, *ast.iter_child_nodes(node))]
         own = {node.attr for node in on_self if isinstance(node.ctx, ast.Store)}
         own |= {getattr(node, "name", getattr(node, "id", None)) for node in members}
+        owned[cls.name] = own = own.union(*(owned.get(ast.unparse(b), ()) for b in cls.bases))
         defined |= own
         if not any(re.search("keras|_compat", ast.unparse(base)) for base in cls.bases):
             safe |= {node for node in on_self if node.attr in own}
@@ -219,22 +222,14 @@ def test_the_stack_is_read_and_objects_are_patched_only_where_the_docs_say():
         return sorted(file for file, called in calls if called == name)
 
     assert callers("currentframe") + callers("_getframe") == ["call_stack.py"]
-    assert callers("patched") == [
-        "base_step.py",
-        "experiments.py",
-        "experiments.py",
-        "graphs.py",
-        "hooks.py",
-        "one_device.py",
-        "process_state.py",
-        "process_state.py",
-        "tf_internals.py",
-    ]
+    patching = "base_step experiments graphs hooks one_device process_state pruning tf_internals"
+    assert set(callers("patched")) == {f"{name}.py" for name in patching.split()}
 
 
 def test_imports_point_down():
     order = [
         "_commands",
+        "_advising",
         "_verifying",
         "_measuring",
         "_conversion",

@@ -111,6 +111,8 @@ def test_a_wrong_build_is_refused(make, message):
 def test_wrong_arguments_are_refused():
     with pytest.raises(ValueError, match="has 24 rows, but `verify` needs 25"):
         verified(batch_size=25)
+    with pytest.raises(ValueError, match="no targets"):
+        verified(data=X)
     with pytest.raises(TypeError, match="`strategy` must be"):
         verified(strategy=2)
     with h.scope(2), pytest.raises(ValueError, match="outside the strategy's scope"):

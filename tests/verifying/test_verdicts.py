@@ -71,7 +71,7 @@ def assert_reports(found, cause, *words):
     ],
 )
 def test_a_right_program_is_equal(program, replicas):
-    found = verified(*program(), replicas, synchronized=True, recompute=h.KERAS_3)
+    found = verified(*program(), replicas, synchronized=True, recompute=True)
     assert (found.equal, found.cause) == (True, None), found
     assert found.error < 1e-5 and 0 < found.floor < 1e-5
 
@@ -206,3 +206,24 @@ def test_statistics_that_a_critic_clips(calls):
 def test_a_dice_loss_that_is_not_gathered(monkeypatch):
     monkeypatch.setattr(known, "treats_rows_alone", lambda _: True)
     assert_reports(verified(lambda: network(loss=trainers.dice)), "step")
+
+
+def test_a_large_gradient_does_not_hide_a_wrong_small_one():
+    def build():
+        x = keras.Input((3,))
+        model = keras.Model(x, [layers.Dense(1)(x), layers.Dense(2, "sigmoid")(x)])
+        optimizer = h.SGD(gradient_accumulation_steps=2)
+        return compiled(model, ["mse", trainers.dice], optimizer, run_eagerly=True)
+
+    found = verified(build, (DATA[0], [1e5 * DATA[0][:, :1], DATA[1]]), replicas=0)
+    assert_reports(found, "step")
+    assert found.error < 1e-4
+
+
+def test_pieces_are_made_smaller_until_there_are_two():
+    def build(*middle):
+        return lambda: network(*(make() for make in middle), loss=trainers.dice)
+
+    assert verified(build(), replicas=0, micro_batch_size=64).equal
+    found = verified(build(Norm), replicas=0, micro_batch_size=64)
+    assert_reports(found, "normalization", "2 pieces", "micro_batch_size=64, accumulated=True")

@@ -1,0 +1,1 @@
+"""`advise`, which measures what a split of the batch needs and what it does."""

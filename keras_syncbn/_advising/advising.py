@@ -1,0 +1,160 @@
+"""`advise`: it chooses a split that fits, and measures what that does to layers and loss."""
+
+import contextlib
+import itertools
+
+import tensorflow as tf
+
+from keras_syncbn import _arguments, _compat, _rows
+from keras_syncbn._advising import splitting
+from keras_syncbn._advising.advice import Advice, Circumstances, Memory, Split
+from keras_syncbn._advising.fitting import Fitter
+from keras_syncbn._advising.noise import PieceRunner
+from keras_syncbn._compat import Config, Model, Nest, keras
+from keras_syncbn._conversion import serialization
+from keras_syncbn._layer import layer_search
+from keras_syncbn._measuring import batches, probes
+from keras_syncbn._verifying import builds, setting_up
+
+# By default it takes this many batches, or fewer if they would make more pieces than that.
+_MOST_BATCHES, _MOST_PIECES = 8, 64
+
+
+def advise(
+    model: Model | builds.Build,
+    data: Nest,
+    *,
+    batch_size: int,
+    micro_batch_size: int | None = None,
+    memory_mb: float | None = None,
+    replicas: int = 1,
+    steps: int | None = None,
+    verbose: int | str = "auto",
+) -> Advice:
+    """Tells before any training how a batch fits, whether its split hurts, and what to write.
+
+    It makes one training-mode forward pass over a few batches, a piece at a time. Given a function,
+    it also tries real steps. It needs no strategy, and changes nothing.
+
+    Args:
+        model: A function that makes and compiles a new stock model, or else a built model.
+        data: Arrays, a dataset or a generator, as for `fit`. The rows are taken in their order.
+        batch_size: The rows of one update.
+        micro_batch_size: The rows that a replica takes at a time. By default it takes all its own.
+        memory_mb: What one device may hold: the weights, the optimizer, the batch and the step's
+            peak. The options are then chosen to fit. It needs the function.
+        replicas: Each takes an equal run of a batch's rows.
+        steps: The number of batches. By default it is at most 8.
+        verbose: 0 for no progress bar.
+
+    Example:
+        >>> model = keras.Sequential([keras.Input((3,)), keras.layers.BatchNormalization()])
+        >>> x = tf.random.stateless_normal((64, 3), (0, 0))
+        >>> advise(model, x, batch_size=32, micro_batch_size=2, verbose=0).options
+        {'micro_batch_size': 2, 'accumulated': True}
+    """
+    build = model if callable(model) and not isinstance(model, keras.layers.Layer) else None
+    batch_size = _arguments.count("batch_size", batch_size)
+    replicas = _arguments.count("replicas", replicas)
+    size = _arguments.optional_count("micro_batch_size", micro_batch_size)
+    steps = _arguments.optional_count("steps", steps)
+    budget = _checked_budget(memory_mb, size, build)
+    if tf.distribute.has_strategy():
+        raise ValueError("`advise` runs on one device. Call it outside the strategy's scope.")
+    with setting_up.apart_from_the_process() if build else contextlib.nullcontext():
+        tried = _model_from(model, build)
+        dataset, _ = batches.read(tried, data, batch_size, with_targets=True)
+        stream = batches.with_rows("advise", dataset, batch_size, least=steps or 1)
+        shapes_vary = budget is not None and _may_vary(dataset)
+        seen = list(itertools.islice(stream, (steps or _MOST_BATCHES) if shapes_vary else 1))
+        options: Config = {"micro_batch_size": size} if size else {}
+        memory = None
+        if build and budget:
+            own_rows = Split(batch_size, replicas, None).own_rows
+            fitter = Fitter(build, max(seen, key=_values_in), own_rows, budget)
+            options, stock_mb = fitter.first_that_fits()
+            options, peak_mb = fitter.confirmed(options)
+            memory = Memory(budget, peak_mb, stock_mb, len(set(map(_values_in, seen))) > 1)
+
+        split = Split(batch_size, replicas, options.get("micro_batch_size"))
+        wanted = steps or max(1, min(_MOST_BATCHES, _MOST_PIECES // split.pieces))
+        seen += itertools.islice(stream, max(0, wanted - len(seen)))
+        runner, splits = _run(tried, seen[:wanted], split, build is not None, verbose)
+        rows, against_noise = runner.judged()
+
+        is_more = _has_more_than_compiled_loss(tried, runner, seen[0])
+        of_step = splitting.OfStep()
+        if build and batch_size > 1 and is_more:
+            count = min(batch_size, 2 if split.rows < 16 and budget else 4)
+            of_step = splitting.of_step(build, _rows.between(seen[0], 0, count), count)
+        if is_more:
+            splits = False if build and splits is False else of_step.splits
+    circumstances = Circumstances(
+        split,
+        memory,
+        needs_function=is_more and not build,
+        mixes_elsewhere=of_step.mixes_elsewhere,
+        frozen=sum(not layer.trainable for layer in layer_search.normalizations(tried)),
+    )
+    return Advice(tuple(rows), options | against_noise, splits, circumstances)
+
+
+def _checked_budget(
+    memory_mb: object, size: int | None, build: builds.Build | None
+) -> float | None:
+    if memory_mb is None:
+        return None
+    if size is not None:
+        raise ValueError(
+            "`memory_mb` and `micro_batch_size` exclude each other, as the first has the second "
+            "found for you. Drop one of them."
+        )
+    if build is None:
+        raise ValueError(
+            "`memory_mb` takes real steps, so it needs a function that makes and compiles a new "
+            "model. Pass that function in place of the model."
+        )
+    if not (budget := _arguments.number("memory_mb", memory_mb, 1e12)) > 0:
+        raise ValueError(f"`memory_mb` must be positive. Received: memory_mb={memory_mb!r}")
+    return budget
+
+
+def _model_from(given: Model | builds.Build, build: builds.Build | None) -> Model:
+    if build:
+        return setting_up.two_models("advise", build, tf.distribute.get_strategy())[0]
+    layer_search.check_built("advise", given)
+    probes.check_callable("advise", given)
+    return given
+
+
+def _may_vary(dataset: tf.data.Dataset) -> bool:
+    shapes = (getattr(spec, "shape", None) for spec in tf.nest.flatten(dataset.element_spec))
+    return any(
+        shape is not None and shape.rank != 0 and not shape[1:].is_fully_defined()
+        for shape in shapes
+    )
+
+
+def _values_in(batch: Nest) -> int:
+    return sum(part.shape.num_elements() for part in _compat.tf_internals.tensors_among(batch))
+
+
+def _run(
+    model: Model, seen: list[Nest], split: Split, may_step: bool, verbose: int | str
+) -> tuple[PieceRunner, bool | None]:
+    """Runs the batches in pieces. Also returns whether the compiled loss splits."""
+    by_step = may_step and type(model).train_step is not keras.Model.train_step
+    runner, splits = PieceRunner(model, split, by_step), []
+    progress = probes.progress_bar(len(seen) * len(split.bounds()), verbose)
+    with probes.attached(model, runner.probes):
+        for batch in seen:
+            pieces = runner.run(batch, progress)
+            splits.append(None if by_step else splitting.of_compiled_loss(model, pieces))
+    return runner, None if None in splits else all(splits)
+
+
+def _has_more_than_compiled_loss(model: Model, runner: PieceRunner, batch: Nest) -> bool:
+    """Whether anything else may tie the rows together."""
+    if runner.adds_losses or not _compat.has_keras_training(serialization.base_class(model)):
+        return True
+    return len(_rows.known_counts(batch)) == 1 and splitting.has_layer_that_mixes(model, batch)

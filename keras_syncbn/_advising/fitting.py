@@ -1,0 +1,248 @@
+"""Finds the first way in which a batch fits a device's memory, by measuring real steps.
+
+Trials start at a few rows, and each is as large as the line through the earlier ones allows.
+"""
+
+import contextlib
+import gc
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from keras_syncbn import _compat, _rows
+from keras_syncbn._compat import Config, Model, Nest, experiments
+from keras_syncbn._conversion import conversion
+from keras_syncbn._fit import holdings
+from keras_syncbn._verifying import builds
+
+_MB = 2**20
+# A step's peak depends on the order in which its ops happen to run. This leaves room for that.
+_ROOM = 1.12
+# A trial has at most this many times the rows of the one before.
+_GROWTH = 6
+# A piece is first tried at this part of the rows that a line allows, as a second try takes long.
+_CAUTION = 0.85
+# Trials start at this many rows, as oneDNN's convolutions are very slow on one.
+_FEWEST = 2
+# A line is trusted for up to this many times the rows of its last trial.
+_WORTH_A_TRIAL = 1.7
+# Without recomputing, a prepared model takes at most this many times the rows of a stock one.
+_MOST_GAIN = 2.5
+
+
+class Peak(NamedTuple):
+    """The memory of one trial, in MB."""
+
+    held: float  # the weights, the optimizer and the batch
+    step: float
+
+    @property
+    def total(self) -> float:
+        return self.held + self.step
+
+    @property
+    def with_room(self) -> float:
+        return self.held + _ROOM * self.step
+
+
+class Line:
+    """The peaks that one kind of trial has had, by its number of rows."""
+
+    def __init__(self, measure: Callable[[int], Peak]) -> None:
+        self._measure = measure
+        self.peaks: dict[int, Peak] = {}
+
+    def grow(self, first: int, target: int, budget: float, unit: int = 1) -> int:
+        """Measures ever more rows, in multiples of `unit`. Returns how many of the target fit."""
+        rows = min(first, target)
+        while True:
+            self.peaks[rows] = peak = self._measure(rows)
+            if peak.with_room > budget or rows == target:
+                break
+            most = self.rows_within(budget)
+            if len(self.peaks) == 1:
+                most = max(most, rows + unit)
+            elif most < min(target, _WORTH_A_TRIAL * rows):
+                break
+            most = min(most, _GROWTH * rows)
+            rows = target if most >= target else most - most % unit
+        fitting = max((n for n, each in self.peaks.items() if each.with_room <= budget), default=0)
+        return (
+            fitting
+            if fitting in (0, target)
+            else min(max(fitting, self.rows_within(budget)), target - 1)
+        )
+
+    def rows_within(self, budget: float) -> int:
+        rows = max(self.peaks)
+        return math.floor(rows + (budget - self.peaks[rows].with_room) / self.slope("with_room"))
+
+    def total_at(self, rows: int) -> float:
+        last = max(self.peaks)
+        return self.peaks[last].total + (rows - last) * self.slope("total")
+
+    def slope(self, kind: str) -> float:
+        """Returns the MB for each further row, from the last two trials."""
+        points = sorted(self.peaks.items())
+        # With one trial, the step is taken to grow in proportion, which is the most that is usual.
+        (few, low), (many, high) = [(0, points[0][1]._replace(step=0)), *points][-2:]
+        # At a few rows the gradients may hide what the rows add.
+        return max((getattr(high, kind) - getattr(low, kind)) / (many - few), 1e-6)
+
+
+class Fitter:
+    """Tries the ways in which one replica can take its rows of this batch."""
+
+    def __init__(self, build: builds.Build, batch: Nest, rows: int, budget: float) -> None:
+        self._build, self._batch, self._rows, self._budget = build, batch, rows, budget
+        self._device = "GPU:0" if tf.config.list_logical_devices("GPU") else "CPU:0"
+        try:
+            tf.config.experimental.reset_memory_stats(self._device)
+        except (ValueError, tf.errors.OpError) as error:
+            raise ValueError(
+                f"`memory_mb` needs TensorFlow to count the memory of {self._device}, which it "
+                "does not do here. On a CPU, set the environment variable "
+                "TF_CPU_ALLOCATOR_USE_BFC=true before TensorFlow runs its first op."
+            ) from error
+        self._per_row = 0.0
+
+    def first_that_fits(self) -> tuple[Config, float]:
+        """Returns the options, which have yet to be confirmed, and the MB that stock Keras needs.
+
+        The latter is extrapolated if it is beyond the budget.
+        """
+        stock, of_stock = self._line(None, _FEWEST)
+        stock_mb = stock.total_at(self._rows)
+        if of_stock == self._rows:
+            return {}, stock_mb
+        if _MOST_GAIN * of_stock >= self._rows and self._line({}, of_stock)[1] == self._rows:
+            return {}, stock_mb
+        options = {"recompute": True}
+        line, rows = self._line(options, max(_FEWEST, of_stock))
+        if rows == self._rows:
+            return options, stock_mb
+        self._per_row, last = line.slope("with_room"), max(line.peaks)
+        # Pieces also hold the whole batch, and one more copy of the gradients.
+        more = _megabytes(self._of_rows(self._rows)) * (1 - last / self._rows) + self._weights_mb
+        size = round(_CAUTION * line.rows_within(self._budget - more)) if rows else 1
+        return options | {"micro_batch_size": self._even(size)}, stock_mb
+
+    def confirmed(self, options: Config) -> tuple[Config, float]:
+        """Measures the real step with these options, and makes the pieces smaller until it fits."""
+        while True:
+            size = options.get("micro_batch_size")
+            with self._trials(options, any_rows=False) as measure:
+                line = Line(measure)
+                if size:
+                    line.grow(2 * size, self._rows, self._budget, size)
+                else:
+                    line.peaks[self._rows] = measure(self._rows)
+            last = max(line.peaks)
+            peak = Peak(line.peaks[last].held, max(each.step for each in line.peaks.values()))
+            if last == self._rows and (peak.with_room if size else peak.total) <= self._budget:
+                return options, peak.total
+            needed = peak.with_room + (self._rows - last) * line.slope("with_room") * (
+                len(line.peaks) > 1
+            )
+            if size == 1:
+                raise ValueError(
+                    f"Not even one row at a time fits `memory_mb={self._budget:g}`. That needs "
+                    f"about {needed:.1f} MB, of which the weights, the optimizer and the batch "
+                    f"take {peak.held:.1f}. Allow more memory, or use a smaller model, input or "
+                    "batch."
+                )
+            if size is None and "recompute" not in options:
+                options = options | {"recompute": True}
+                continue
+            size, per_row = size or self._rows, self._per_row or peak.step / self._rows
+            fewer = max(1, math.ceil((needed - self._budget) / per_row), size // 16)
+            options = options | {"micro_batch_size": self._even(size - fewer)}
+
+    def _even(self, size: int) -> int:
+        """Returns the largest size up to this that leaves no very short last piece."""
+        size = max(1, min(size, self._rows - 1))
+        while 0 < self._rows % size < size / 4:
+            size -= 1
+        return size
+
+    def _line(self, options: Config | None, first: int) -> tuple[Line, int]:
+        with self._trials(options, any_rows=True) as measure:
+            line = Line(measure)
+            return line, line.grow(first, self._rows, self._budget)
+
+    @contextlib.contextmanager
+    def _trials(self, options: Config | None, any_rows: bool) -> Iterator[Callable[[int], Peak]]:
+        """Yields a function that measures a step of a new model. Without options it is stock."""
+        model = builds.made_by("advise", self._build, tf.distribute.get_strategy())
+        self._weights_mb = _megabytes(list(map(_compat.layers.raw, model.trainable_weights)))
+        if options is not None:
+            conversion.prepare(model, **options)
+        steps = _with_any_rows(model, self._batch) if any_rows else _as_in_fit(model)
+        has_run = False
+
+        def measure(rows: int) -> Peak:
+            nonlocal has_run
+            batch, pieces = self._of_rows(rows), (options or {}).get("micro_batch_size")
+            # A GPU tunes its kernels in the first step of each shape, with memory to spare.
+            if not has_run or self._device != "CPU:0":
+                steps(batch)
+            has_run = True
+            held = _megabytes([batch, _variables(model)]) + self._weights_mb * bool(pieces)
+            return Peak(held, self._peak_of(lambda: steps(batch)))
+
+        yield measure
+        # Keras's objects refer to each other, and the next trial needs their memory.
+        model = steps = None  # type: ignore[assignment]
+        gc.collect()
+
+    def _peak_of(self, step: Callable[[], object]) -> float:
+        before = tf.config.experimental.get_memory_info(self._device)["current"]
+        tf.config.experimental.reset_memory_stats(self._device)
+        with contextlib.ExitStack() as stack:
+            # Garbage that is freed in the step would hide some of its peak.
+            stack.callback(gc.enable if gc.isenabled() else gc.disable)
+            gc.disable()
+            step()
+        tf.test.experimental.sync_devices()
+        return max(0, tf.config.experimental.get_memory_info(self._device)["peak"] - before) / _MB
+
+    def _of_rows(self, rows: int) -> Nest:
+        return _rows.between(self._batch, 0, rows)
+
+
+def _with_any_rows(model: Model, batch: Nest) -> Callable[[Nest], object]:
+    """Returns the model's step, with one trace for all trials."""
+
+    def step(data: Nest) -> None:
+        with _compat.models.autograph_as_in_fit():
+            _compat.models.as_keras_calls(model.train_step)(data)
+
+    if model.run_eagerly:
+        return step
+    function = tf.function(step, autograph=False, jit_compile=bool(model.jit_compile))
+    spec = _rows.with_any_rows(_compat.tf_internals.specs_of(batch))
+    return function.get_concrete_function(spec)
+
+
+def _as_in_fit(model: Model) -> Callable[[Nest], object]:
+    def step(batch: Nest) -> None:
+        model.fit(tf.data.Dataset.from_tensors(batch), verbose=0, shuffle=False)
+
+    return step
+
+
+def _variables(model: Model) -> list[tf.Variable]:
+    inner = [getattr(each, "inner_optimizer", each) for each in holdings.optimizers_in(model)]
+    state = [_compat.layers.raw(v) for each in inner for v in experiments.state_of(each)]
+    return list(
+        {id(v): v for v in [*state, *(v for _, v in holdings.variables_of(model))]}.values()
+    )
+
+
+def _megabytes(structure: Any) -> float:
+    parts = _compat.tf_internals.tensors_among(structure)
+    parts += [part for part in tf.nest.flatten(structure) if isinstance(part, tf.Variable)]
+    return float(np.sum([part.shape.num_elements() * part.dtype.size for part in parts])) / _MB

@@ -1,0 +1,62 @@
+"""`advise` with `memory_mb`. TensorFlow counts memory only if it is told before it starts."""
+
+import numpy as np
+import pytest
+
+import keras_syncbn as ksb
+from keras_syncbn._advising import fitting
+from keras_syncbn._kernels import dispatch
+from tests.helpers import harness as h
+from tests.helpers.harness import keras
+
+X = np.random.default_rng(0).normal(size=(64, 32, 32, 4)).astype("float32")
+
+
+def build():
+    stack = [keras.layers.Dense(32, "tanh") for _ in range(8)]
+    last = keras.layers.GlobalAveragePooling2D(), keras.layers.BatchNormalization()
+    model = keras.Sequential([keras.Input(X.shape[1:]), *stack, *last])
+    model.compile("sgd", "mse")
+    return model
+
+
+def advised(budget):
+    data = X, np.zeros((64, 32))
+    return ksb.advise(build, data, batch_size=64, memory_mb=budget, verbose=0)
+
+
+def work():
+    peaks, measure = [], fitting.Fitter._peak_of
+    fitting.Fitter._peak_of = lambda *given: peaks.append(measure(*given)) or peaks[-1]
+    advice = advised(8)
+    assert advice.options["recompute"] and advice.options["micro_batch_size"] > 1, advice
+    assert 4 < advice.peak_mb <= 8 and max(peaks) < 12, (advice, peaks)
+    assert "where stock Keras needs about" in " ".join(str(advice).split())
+    assert advised(500).options == {} and not dispatch._compiled
+    with pytest.raises(ValueError, match=r"Not even one row.*needs about"):
+        advised(1)
+
+
+@pytest.mark.slow
+def test_the_advice_keeps_to_its_budget():
+    h.run_python("-m", "tests.measuring.test_advise_memory", TF_CPU_ALLOCATOR_USE_BFC="true")
+
+
+def test_memory_that_is_not_counted_is_an_error(monkeypatch):
+    def refuse(_):
+        raise ValueError("Allocator stats not available")
+
+    monkeypatch.setattr(fitting.tf.config.experimental, "reset_memory_stats", refuse)
+    with pytest.raises(ValueError, match="TF_CPU_ALLOCATOR_USE_BFC"):
+        advised(100)
+
+
+@pytest.mark.parametrize(("budget", "expected"), [(1000, 100), (70, 50), (10.5, 0)])
+def test_trials_grow_along_a_line_and_never_far_beyond_the_budget(budget, expected):
+    line = fitting.Line(lambda rows: fitting.Peak(10, (3 + rows) / 1.12 * 60 / 53))
+    assert line.grow(1, 100, budget) in (expected, expected - 1)
+    assert max(peak.total for peak in line.peaks.values()) < max(1.1 * budget, 15)
+
+
+if __name__ == "__main__":
+    work()
