@@ -15,7 +15,7 @@ import tensorflow as tf
 
 import keras_syncbn as ksb
 from benchmarks import classifiers, fashion_mnist, segmenters, timing
-from keras_syncbn._measuring.advice import HARMFUL_NOISE
+from keras_syncbn._advising.advice import HARMFUL_NOISE
 
 # The threshold of `advise` is set on the first four, and checked on the others.
 TUNED = {
