@@ -33,7 +33,7 @@ def check_model(model: Model) -> None:
                 f"'{layer.name}', which keeps a state for each row. Pass `stateful=False`, or "
                 "`recompute=True` in place of `micro_batch_size`."
             )
-    for given in tf.nest.flatten(getattr(model, "inputs", None) or []):
+    for given in _compat.models.given_inputs(model):
         if len(given.shape) and given.shape[0] is not None:
             raise ValueError(
                 f"`micro_batch_size` cannot split the batches of model '{model.name}', whose input "

@@ -33,7 +33,6 @@ class SplitDriver(Driver):
     """Runs each batch in pieces of `size` rows on each replica."""
 
     def __init__(self, model: Model, kind: Kind, size: int) -> None:
-        pieces.check_model(model)
         self._size = size
         super().__init__(model, kind)
 

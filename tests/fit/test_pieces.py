@@ -261,7 +261,8 @@ def test_the_option_is_checked_kept_and_switched_off():
     for layer, message in ((layers.GRU(1, stateful=True), "stateful"), (dense(), "fixed batch")):
         with pytest.raises(ValueError, match=message):
             ksb.wrap_model(keras.Model(fixed, layer(fixed)), micro_batch_size=2)
-    model = ksb.prepare(ksb.wrap_model(linear(), micro_batch_size=2), loss_splits=True)
+    (called := keras.Sequential([dense()]))(X)
+    model = ksb.prepare(ksb.wrap_model(called, micro_batch_size=2), loss_splits=True)
     assert model.get_config()["keras_syncbn"]["micro_batch_size"] == 2
     ksb.wrap_model(model, micro_batch_size=None)
     assert "micro_batch_size" not in model.get_config()["keras_syncbn"]

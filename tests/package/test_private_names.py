@@ -105,6 +105,7 @@ def stock_objects():
         yield legacy, "_aggregate_gradients _create_all_weights"
         yield legacy, "_track_trackable _weights"
         yield tf.Module(), "_delete_tracking"
+        yield model, "_has_explicit_input_shape"
         yield model, "_compile_config _is_compiled _steps_per_execution"
         yield model, "_jit_compile _predict_counter _test_counter _train_counter"
         yield model.compiled_loss, "_losses _output_names"

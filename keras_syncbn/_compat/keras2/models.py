@@ -117,3 +117,8 @@ def uncompile(model: Model) -> None:
 
 def steps_per_execution(model: Model) -> int:
     return int(model._steps_per_execution.numpy())
+
+
+def given_inputs(model: Model) -> list[Any]:
+    """Returns the user's `Input`s. A Sequential model without one makes its own from a batch."""
+    return (model.inputs or []) if getattr(model, "_has_explicit_input_shape", True) else []

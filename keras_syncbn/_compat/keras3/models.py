@@ -168,3 +168,12 @@ def uncompile(model: Model) -> None:
 
 def steps_per_execution(model: Model) -> int:
     return model.steps_per_execution
+
+
+def given_inputs(model: Model) -> list[Any]:
+    """Returns the user's `Input`s. A Sequential model without one makes its own from a batch."""
+    if isinstance(model, keras.Sequential):
+        tracked = model._tracker.config["layers"][1]
+        if not (tracked and isinstance(tracked[0], keras.layers.InputLayer)):
+            return []
+    return tf.nest.flatten(getattr(model, "inputs", None) or [])
