@@ -27,6 +27,8 @@ _GROWTH = 6
 _CAUTION = 0.85
 # Trials start at this many rows, as oneDNN's convolutions are very slow on one.
 _FEWEST = 2
+# No trial is run that is expected to need more than this many times the budget.
+_MOST_EXCESS = 1.25
 # A line is trusted for up to this many times the rows of its last trial.
 _WORTH_A_TRIAL = 1.7
 # Without recomputing, a prepared model takes at most this many times the rows of a stock one.
@@ -55,26 +57,33 @@ class Line:
         self._measure = measure
         self.peaks: dict[int, Peak] = {}
 
-    def grow(self, first: int, target: int, budget: float, unit: int = 1) -> int:
-        """Measures ever more rows, in multiples of `unit`. Returns how many of the target fit."""
+    def grow(self, first: int, target: int, budget: float) -> int:
+        """Measures ever more rows. Returns how many of the target fit."""
         rows = min(first, target)
-        while True:
-            self.peaks[rows] = peak = self._measure(rows)
-            if peak.with_room > budget or rows == target:
-                break
+        while (peak := self._at(rows)).with_room <= budget and rows < target:
             most = self.rows_within(budget)
-            if len(self.peaks) == 1:
-                most = max(most, rows + unit)
-            elif most < min(target, _WORTH_A_TRIAL * rows):
+            if len(self.peaks) > 1 and most < min(target, _WORTH_A_TRIAL * rows):
                 break
-            most = min(most, _GROWTH * rows)
-            rows = target if most >= target else most - most % unit
+            # The gradients of the weights may have hidden what the rows add so far.
+            safe = rows * (_MOST_EXCESS * budget - peak.held) / max(peak.step, 1e-6)
+            rows = max(rows + 1, int(min(most, safe, _GROWTH * rows, target)))
         fitting = max((n for n, each in self.peaks.items() if each.with_room <= budget), default=0)
-        return (
-            fitting
-            if fitting in (0, target)
-            else min(max(fitting, self.rows_within(budget)), target - 1)
-        )
+        if fitting in (0, target):
+            return fitting
+        return min(max(fitting, self.rows_within(budget)), target - 1)
+
+    def run_up_to(self, target: int, size: int, budget: float) -> Peak:
+        """Measures ever more pieces of this size. Returns the target's peak, or one too high."""
+        rows = min(2 * size, target)
+        while (peak := self._at(rows)).with_room <= budget and rows < target:
+            rows = min(4 * rows, target)
+            if len(self.peaks) > 1 and self.total_at(rows) > _MOST_EXCESS * budget:
+                return Peak(peak.held, self.total_at(target) - peak.held)
+        return Peak(peak.held, max(each.step for each in self.peaks.values()))
+
+    def _at(self, rows: int) -> Peak:
+        self.peaks[rows] = self._measure(rows)
+        return self.peaks[rows]
 
     def rows_within(self, budget: float) -> int:
         rows = max(self.peaks)
@@ -89,7 +98,6 @@ class Line:
         points = sorted(self.peaks.items())
         # With one trial, the step is taken to grow in proportion, which is the most that is usual.
         (few, low), (many, high) = [(0, points[0][1]._replace(step=0)), *points][-2:]
-        # At a few rows the gradients may hide what the rows add.
         return max((getattr(high, kind) - getattr(low, kind)) / (many - few), 1e-6)
 
 
@@ -136,18 +144,10 @@ class Fitter:
             size = options.get("micro_batch_size")
             with self._trials(options, any_rows=False) as measure:
                 line = Line(measure)
-                if size:
-                    line.grow(2 * size, self._rows, self._budget, size)
-                else:
-                    line.peaks[self._rows] = measure(self._rows)
-            last = max(line.peaks)
-            peak = Peak(line.peaks[last].held, max(each.step for each in line.peaks.values()))
-            if last == self._rows and (peak.with_room if size else peak.total) <= self._budget:
+                peak = line.run_up_to(self._rows, size or self._rows, self._budget)
+            if (needed := peak.with_room) <= self._budget:
                 return options, peak.total
-            needed = peak.with_room + (self._rows - last) * line.slope("with_room") * (
-                len(line.peaks) > 1
-            )
-            if size == 1:
+            if size == 1 or (self._rows == 1 and "recompute" in options):
                 raise ValueError(
                     f"Not even one row at a time fits `memory_mb={self._budget:g}`. That needs "
                     f"about {needed:.1f} MB, of which the weights, the optimizer and the batch "
