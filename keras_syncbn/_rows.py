@@ -20,6 +20,12 @@ def known_counts(batch: Nest) -> set[int]:
     return {int(part.shape[0]) for part in filter(has_rows, tf.nest.flatten(batch))}
 
 
+def known_count(batch: Nest) -> int | None:
+    """Returns the rows of a batch's first tensor, if they are known while tracing."""
+    shapes = (part.shape for part in tf.nest.flatten(batch) if tf.is_tensor(part))
+    return next((shape[0] for shape in shapes if shape.rank), None)
+
+
 def between(batch: Nest, start: tf.Tensor | int, end: tf.Tensor | int) -> Nest:
     """Returns the rows from `start` up to `end`, or as many of them as there are."""
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from keras_syncbn import _collectives, _compat, _rows
+from keras_syncbn import _collectives, _compat
 from keras_syncbn._compat import Nest
 
 # A loss divides by the sum of some masks and sample weights, or else by one of these two.
@@ -70,13 +70,6 @@ class Size:
             yield
         finally:
             self.is_in_loss = False
-
-    @property
-    def known_rows(self) -> int | None:
-        """The rows of the data, if they are known while tracing."""
-        return next(
-            (part.shape[0] for part in self._data if _rows.has_rows(part) and part.shape.rank), None
-        )
 
     def is_among_data(self, tensor: tf.Tensor) -> bool:
         return any(tensor is part for part in self._data)

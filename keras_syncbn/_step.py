@@ -52,6 +52,8 @@ class Step:
     model: Model | None = None
     # The losses count the piece here. Replicas and micro-batches are weighted by the result.
     size: Size | None = None
+    # These are the rows of the replica's data, if they are known while tracing.
+    known_rows: int | None = None
     # This is None unless the batch is split. If it is, no optimizer updates within the step.
     piece: Piece | None = None
     # These are the updaters of the model's optimizers, which take their weight from `size`.

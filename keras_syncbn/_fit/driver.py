@@ -18,7 +18,7 @@ from typing import Any, Literal
 
 import tensorflow as tf
 
-from keras_syncbn import _compat, _replicas, _step
+from keras_syncbn import _compat, _replicas, _rows, _step
 from keras_syncbn._compat import Batches, Model, Nest, tf_internals
 from keras_syncbn._fit import compiled_calls, frozen_layers, own_draws, results, whole_metrics  # noqa: F401
 from keras_syncbn._fit.upkeep import Upkeep, our_layers, updaters_of
@@ -153,7 +153,9 @@ def run_step(model: Model, kind: Kind, own_step: Callable[[Nest], Nest], data: N
         return own_step(data)
     keep_apart(model)
     # A model's step may run the step of another wrapped model, which is then part of it.
-    step = dataclasses.replace(outer, model=model, warn_if_accumulated=None)
+    step = dataclasses.replace(
+        outer, model=model, known_rows=_rows.known_count(data), warn_if_accumulated=None
+    )
     has_keras_steps = _compat.has_keras_steps(model._syncbn_base)
     if kind != "predict":
         step.size = outer.size or Size(data, _has_memory(model))

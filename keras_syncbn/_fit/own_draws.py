@@ -10,10 +10,10 @@ from keras_syncbn import _collectives, _compat, _step
 
 
 def _replica_for(length: object) -> int:
-    if _collectives.replica_count() == 1 or (size := _step.current().size) is None:
+    if _collectives.replica_count() == 1 or (step := _step.current()).model is None:
         return 0
     known = None if length is None else tf.get_static_value(length)
-    is_for_rows = known is None or known == size.known_rows
+    is_for_rows = known is None or known == step.known_rows
     return int(tf.get_static_value(_collectives.replica_id())) if is_for_rows else 0
 
 

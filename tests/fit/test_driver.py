@@ -208,3 +208,10 @@ def test_replicas_draw_other_numbers_for_their_rows_and_the_same_for_the_rest():
         model.compile("sgd")
     logs = model.fit(np.ones((2, 64), "float32"), verbose=0).history
     assert logs["a"][0] > 0.5 and logs["b"][0] > 0.5 and abs(logs["c"][0]) < 1e-6
+
+
+def test_replicas_draw_other_numbers_in_predict():
+    with h.scope(2):
+        inputs = keras.Input((64,))
+        model = ksb.prepare(keras.Model(inputs, keras.layers.Dropout(0.5)(inputs, training=True)))
+    assert len(np.unique(model.predict(np.ones((4, 64)), verbose=0), axis=0)) == 4
