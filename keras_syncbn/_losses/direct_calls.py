@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from keras_syncbn import _collectives, _compat, _step, _warnings
 from keras_syncbn._compat import Nest, keras, tf_internals
-from keras_syncbn._losses import calls, choosing, in_step, parts
+from keras_syncbn._losses import calls, choosing, in_step, parts, reporting
 from keras_syncbn._losses.calls import Arguments, Loss, LossCall
 from keras_syncbn._losses.choosing import Way
 from keras_syncbn._patching import wrap_for_good
@@ -63,12 +63,11 @@ def _as_it_is(call: LossCall) -> tf.Tensor:
     with calls.inside(outer := calls.Enclosing()):
         value = call.method(call.loss, y_true, y_pred, sample_weight)
     if not outer.needs_all_rows or not parts.is_split():
-        piece = _step.current().piece
-        return (
-            parts.weighted(value, 1 / piece.share)
-            if piece and call.loss.reduction == "sum"
-            else value
-        )
+        step = _step.current()
+        if call.loss.reduction != "sum" or step.size is None:
+            return value
+        value = parts.weighted(value, 1 / step.piece.share) if step.piece else value
+        return reporting.as_part(value, is_sum=True)
     part = parts.of_all_rows(call)
     if (
         not part.has_all_rows

@@ -28,16 +28,18 @@ class _Mark(NamedTuple):
 
     share: tf.Tensor | None
     divisor: int = 1
+    # The loss sums over its rows. Divided by the replica's own rows, it is no longer a part.
+    is_sum: bool = False
 
 
-def as_part(tensor: tf.Tensor, share: tf.Tensor | None = None) -> tf.Tensor:
+def as_part(tensor: tf.Tensor, share: tf.Tensor | None = None, is_sum: bool = False) -> tf.Tensor:
     """Marks a tensor whose sum over the replicas, each times its `share`, is the whole loss."""
     if _collectives.replica_count() > 1 and tensor.shape.rank == 0:
         context = tf.distribute.get_replica_context()
         if not hasattr(context, "_syncbn_follows_parts"):
             context._syncbn_follows_parts = True
             tf_internals.watch_ops_of_thread(_pass_mark_on)
-        tensor._syncbn_part = _Mark(share)
+        tensor._syncbn_part = _Mark(share, is_sum=is_sum)
     return tensor
 
 
@@ -67,10 +69,17 @@ def _pass_mark_on(kind: str, inputs: Sequence[Any], outputs: Sequence[tf.Tensor]
     elif kind in ("Mul", "RealDiv"):
         part, factor = inputs if kind == "RealDiv" or _mark_of(inputs[0]) else inputs[::-1]
         if (mark := _mark_of(part)) and not _mark_of(factor) and outputs[0].shape == part.shape:
+            if mark.is_sum and _may_be_own_rows(factor):
+                return
             # A step that multiplies by the number of replicas means to undo the division.
             replicas = _collectives.replica_count()
             undoes = kind == "Mul" and mark.divisor == 1 and _is_constant(factor, replicas)
             outputs[0]._syncbn_part = mark._replace(divisor=replicas) if undoes else mark
+
+
+def _may_be_own_rows(factor: Any) -> bool:
+    rows = _step.current().known_rows
+    return tf.get_static_value(factor) is None or (rows is not None and _is_constant(factor, rows))
 
 
 def _is_constant(value: Any, number: int) -> bool:
@@ -89,8 +98,11 @@ def _tracking(
     is_number = (
         isinstance(values, tf.Tensor) and values.shape.rank == 0 and values.dtype.is_floating
     )
-    if is_number and sample_weight is None and (piece := _step.current().piece):
-        sample_weight = piece.share  # So the batch counts once, and each of its pieces by its rows.
+    if is_number and sample_weight is None:
+        # A batch counts once, and its pieces and replicas by their rows.
+        sample_weight = piece.share if (piece := _step.current().piece) else None
+        if size and _collectives.can_communicate():
+            sample_weight = size.share_of_batch() * (1.0 if piece is None else piece.share)
     if size and is_number and _collectives.can_communicate():
         counts = (size.rows > 0) | ~tf.math.is_nan(values)
         weight = tf.cast(1 if sample_weight is None else sample_weight, tf.float64)

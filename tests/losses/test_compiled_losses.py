@@ -290,3 +290,10 @@ def test_a_loss_for_a_fixed_number_of_rows_is_refused():
 
     with pytest.raises(tf.errors.InvalidArgumentError, match=r"as one replica has.*loss_splits"):
         fitted(2, first_four, (X[:8], Y[:8]))
+
+
+def test_a_metric_of_one_number_counts_by_each_replicas_rows():
+    def mean_error(y_true, y_pred):
+        return tf.reduce_mean(tf.abs(y_true - y_pred))
+
+    h.assert_close(*(fitted(n, "mse", (X[:7], Y[:7]), metrics=[mean_error]) for n in (2, 0)))

@@ -162,3 +162,13 @@ def test_a_list_of_parts_that_is_given_to_a_mean_counts_whole():
             means.append(keras.metrics.Mean())
         fitted(replicas, loss_of)
     h.assert_close([means[1].result()], [means[0].result()])
+
+
+def test_a_summed_loss_over_the_batch_size_is_logged_whole():
+    summed = Mse(reduction="sum")
+
+    def loss_of(model, y, predicted):
+        return summed(y, predicted) / 9
+
+    ours, stock = fitted(2, loss_of), fitted(0, loss_of)
+    h.assert_close([*ours[:2], np.array(ours[2])[:, :2]], [*stock[:2], np.array(stock[2])[:, :2]])
