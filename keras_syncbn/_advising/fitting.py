@@ -145,6 +145,10 @@ class Fitter:
             with self._trials(options, any_rows=False) as measure:
                 line = Line(measure)
                 peak = line.run_up_to(self._rows, size or self._rows, self._budget)
+            unseen = _megabytes(self._of_rows(self._rows)) - _megabytes(
+                self._of_rows(max(line.peaks))
+            )
+            peak = peak._replace(held=peak.held + unseen)
             if (needed := peak.with_room) <= self._budget:
                 return options, peak.total
             if size == 1 or (self._rows == 1 and "recompute" in options):

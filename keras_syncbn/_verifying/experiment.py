@@ -39,6 +39,11 @@ class Experiment:
         for run in (stock, ours):
             run.skip_new_variables()
         self._start = ours.values()
+        if not _compat.has_keras_training(type(stock.model)):
+            # A teacher that starts as a copy of its student would not move at all.
+            self._start = [
+                _nudged([v], _OTHER_POINT, seed)[0] for seed, v in enumerate(self._start)
+            ]
         for layer, _ in self._layers:
             # Statistics that have left their initial values take no warm-up.
             place = self._place_of(layer.moving_variance)

@@ -48,6 +48,9 @@ class Setting:
     has_own_step: bool
     has_added_loss: bool
     own_layers: tuple[str, ...]
+    pads_text: bool
+    # A loss takes two passes, and a random layer, which was off, cannot repeat its numbers.
+    cannot_repeat: bool
     # These layers are called several times in a step.
     pooled: tuple[str, ...]
     is_random: bool
@@ -146,8 +149,9 @@ class Verification:
         if factor is not None and any(math.isclose(factor, each, rel_tol=0.15) for each in factors):
             fixes.append(
                 f"The gradient is {factor:.2g} times stock's, so a loss is scaled wrongly. A Keras "
-                "loss object and `compute_loss` are scaled for you, so do not divide them by the "
-                "number of replicas. Divide a sum of plain ops by `keras_syncbn.all_reduce(rows)`."
+                "loss object and Keras's own `compute_loss` are scaled for you, so do not divide "
+                "them by the number of replicas. Divide a sum of plain ops by "
+                "`keras_syncbn.all_reduce(rows)`."
             )
         if setting.options.get("loss_splits"):
             fixes.append("If the loss mixes rows, drop `loss_splits=True`.")
@@ -176,6 +180,11 @@ class Verification:
                 f"If your code in {_listed(setting.own_layers)} mixes rows, or draws numbers from "
                 "a fixed seed, it does so for each part alone. Across replicas, take its sums with "
                 "`keras_syncbn.all_reduce`."
+            )
+        if setting.pads_text:
+            fixes.append(
+                "`TextVectorization` pads each part to its own length. Give it an "
+                "`output_sequence_length`, or mask the padding."
             )
         head = (
             "The cause is the step, and not batch normalization: the loss is another one, or "
@@ -214,8 +223,9 @@ class Verification:
         text = "Some variables that no gradient trains have changed otherwise than with stock."
         if setting.batches * setting.pieces > 1:
             text += (
-                " The step runs for each part of the update, so it moves a teacher that often. "
-                "Move it in a callback instead."
+                " The step runs for each part of the update, so it assigns them that often. Move a "
+                "teacher in a callback instead. A layer that assigns in its call, as "
+                "`SpectralNormalization` does, is exact only if the batch is not cut into parts."
             )
         if setting.replicas > 1:
             text += (
@@ -240,6 +250,12 @@ class Verification:
                     " The replicas had equally many rows. If your data ends in a short batch, "
                     "check again with one more row."
                 )
+        if setting.cannot_repeat:
+            notes.append(
+                "Training will refuse the model's random layers, which cannot repeat their numbers "
+                "for the loss's two passes. Before you make them, call "
+                "`keras.backend.experimental.enable_tf_random_generator()`."
+            )
         if setting.pooled:
             notes.append(
                 f"The step calls some layers several times ({_listed(setting.pooled)}). By design "

@@ -104,6 +104,9 @@ def verify(
             has_own_step=not _compat.has_keras_training(type(stock)),
             has_added_loss=any(map(_compat.models.added_losses, layer_search.all_layers(stock))),
             own_layers=_own_layers(stock),
+            pads_text=any(map(_pads_text, layer_search.all_layers(stock))),
+            cannot_repeat=getattr(ours.train_function, "takes_whole_loss", False)
+            and not all(map(_compat.experiments.can_repeat, layer_search.all_layers(stock))),
             pooled=tuple(layer.name for layer in experiment.pooled),
             is_random=is_random,
             is_widened=finer is not None,
@@ -144,6 +147,13 @@ def _check_targets(model: Model, rows: Nest) -> None:
 def _layer_changes(stock: Model, ours: Model) -> frozenset[str]:
     pairs = zip(*(map(LayerOptions.of, layer_search.normalizations(m)) for m in (stock, ours)))
     return frozenset(n for old, new in pairs for n in NAMES if getattr(old, n) != getattr(new, n))
+
+
+def _pads_text(layer: keras.layers.Layer) -> bool:
+    config = layer.get_config() if isinstance(layer, keras.layers.TextVectorization) else {}
+    return config.get("output_mode") == "int" and not (
+        config["output_sequence_length"] or config["ragged"]
+    )
 
 
 def _own_layers(model: Model) -> tuple[str, ...]:

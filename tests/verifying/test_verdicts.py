@@ -227,3 +227,15 @@ def test_pieces_are_made_smaller_until_there_are_two():
     assert verified(build(), replicas=0, micro_batch_size=64).equal
     found = verified(build(Norm), replicas=0, micro_batch_size=64)
     assert_reports(found, "normalization", "2 pieces", "micro_batch_size=64, accumulated=True")
+
+
+def test_a_teacher_that_starts_as_a_copy_and_moves_for_each_piece():
+    def follow(model, _):
+        model.teacher.assign(0.9 * model.teacher + 0.1 * model.layers[0].kernel)
+
+    def build():
+        model = network(cls=with_step(usual_loss, follow), optimizer=keras.optimizers.SGD(0.0))
+        model.teacher = tf.Variable(model.layers[0].kernel.numpy(), trainable=False, name="teacher")
+        return model
+
+    assert_reports(verified(build, replicas=0, micro_batch_size=3), "state", "teacher")

@@ -37,6 +37,13 @@ def draws_random_numbers(layer: Layer) -> bool:
     return isinstance(layer, keras.__internal__.layers.BaseRandomLayer)
 
 
+def can_repeat(layer: Layer) -> bool:
+    """Returns False for a layer that draws random numbers from ops with a state of their own."""
+    rates = (getattr(layer, name, 0) for name in ("rate", "stddev", "dropout", "recurrent_dropout"))
+    has_generator = keras.backend.experimental.is_tf_random_generator_enabled()
+    return has_generator or not (draws_random_numbers(layer) and any(rates))
+
+
 def is_unbiased(layer: Layer) -> bool:
     """Whether a stock layer's moving variance has the factor N / (N - 1)."""
     return bool(layer.fused)

@@ -38,6 +38,11 @@ def draws_random_numbers(layer: Layer) -> bool:
     return any(isinstance(value, keras.random.SeedGenerator) for value in vars(layer).values())
 
 
+def can_repeat(layer: Layer) -> bool:
+    """Returns True, as Keras 3's layers draw their random numbers from variables."""
+    return True
+
+
 def is_unbiased(layer: Layer) -> bool:
     """Returns False, as the stock layer's moving variance never has the factor N / (N - 1)."""
     return False
