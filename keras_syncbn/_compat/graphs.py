@@ -119,8 +119,6 @@ def may_select_rows(tensor: tf.Tensor) -> bool:
     """Whether the values in the data may decide how long a tensor is. An eager one always may."""
     if not tf.is_symbolic_tensor(tensor):
         return True
-    if tensor.shape.is_fully_defined():
-        return False
     kinds = (kind for op in ancestors([tensor.op]) for kind in (op.type, *types_inside(op)))
     return any(map(_SELECTING_ROWS.match, kinds))
 

@@ -23,6 +23,7 @@ _WAY_OUT = (
     "`keras.backend.experimental.enable_tf_random_generator()`. If the loss treats each row alone, "
     "pass `loss_splits=True`."
 )
+_OTHER_LOSSES = "With `micro_batch_size`, the step must call the same losses for every piece."
 # The passes may round differently, by up to this part of the values.
 _MOST_ROUNDING = 0.02
 
@@ -57,9 +58,7 @@ class FirstPass:
 
         def join(replica: int) -> list[Nest]:
             if any(len(each) != len(self._needs) for each in by_replica[replica]):
-                raise ValueError(
-                    "With `micro_batch_size`, the step must call the same losses for every piece."
-                )
+                raise ValueError(_OTHER_LOSSES)
             return [
                 need.join(replica, list(each), cut.own_rows[replica])
                 for need, each in zip(self._needs, zip(*by_replica[replica]))
@@ -76,7 +75,9 @@ class FirstPass:
                 need.tell(replica, answer, number)
 
     def check_repeated(self, records: Nest) -> None:
-        """Is given the records of the second pass over the first piece."""
+        """Is given the records of each piece in the second pass."""
+        if self._needs and not self._answers:
+            raise ValueError(_OTHER_LOSSES)
         if self._unchecked is None:
             return
         first, self._unchecked = self._unchecked, None

@@ -34,6 +34,7 @@ class SplitDriver(Driver):
 
     def __init__(self, model: Model, kind: Kind, size: int) -> None:
         self._size = size
+        self._structure: Nest = None
         super().__init__(model, kind)
 
     def _forget_traces(self) -> None:
@@ -70,7 +71,11 @@ class SplitDriver(Driver):
 
     def _split_batch(self, spec: Nest, batch: Nest) -> Nest:
         """Runs one batch, and returns its logs or its predictions."""
-        cut = cutting.Cut(self._strategy, _compat.tensors.with_nones(batch), self._size)
+        batch = _compat.tensors.with_nones(batch)
+        structure = tf.nest.map_structure(lambda part: part is None, batch)
+        if self._structure not in (None, structure):
+            self._forget_traces()  # With sample weights, say, a loss may have other needs.
+        self._structure, cut = structure, cutting.Cut(self._strategy, batch, self._size)
         piece = self._pieces_of(cut, spec)
         returned = []
         with self._all_or_nothing() as memories:

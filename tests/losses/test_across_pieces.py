@@ -32,6 +32,15 @@ def test_a_compiled_loss(loss, size, replicas, compiled):
     assert_as_stock(size, loss=loss, replicas=replicas, **compiled)
 
 
+@h.keras_3_only
+def test_sample_weights_may_come_and_go():
+    loss, found = keras.losses.MeanSquaredError("mean_with_sample_weight"), []
+    for model in (started(size, loss=loss) for size in (4, None)):
+        logs = [model.train_on_batch(X, Y, weights) for weights in (None, X[:, 0] ** 2, None)]
+        found.append([*model.get_weights(), logs])
+    h.assert_close(*found)
+
+
 def test_a_loss_that_is_not_reduced():
     assert_as_stock(4, loss=keras.losses.MeanSquaredError("none"), data=(X[:9], Y[:9]))
 
