@@ -211,7 +211,10 @@ def test_replicas_draw_other_numbers_for_their_rows_and_the_same_for_the_rest():
 
 
 def test_replicas_draw_other_numbers_in_predict():
+    class Always(keras.layers.Dropout):
+        def call(self, x):
+            return super().call(x, training=True)
+
     with h.scope(2):
-        inputs = keras.Input((64,))
-        model = ksb.prepare(keras.Model(inputs, keras.layers.Dropout(0.5)(inputs, training=True)))
+        model = ksb.prepare(keras.Sequential([keras.Input((64,)), Always(0.5)]))
     assert len(np.unique(model.predict(np.ones((4, 64)), verbose=0), axis=0)) == 4
