@@ -98,14 +98,16 @@ def total_of(model, batch):
 
 
 def largest_batch():
-    """The total is a line in the rows, so it is found from two sizes, and then run."""
+    """A line through two sizes gives a first guess, which is lowered until it fits."""
     timing.header(f"U-Net with Dice within {CAP} MB", "rows", "MB")
     for options, few, many in ((None, 8, 24), ({"micro_batch_size": 8}, 300, 600)):
         model = compiled(unet, keras.losses.Dice())
         model = model if options is None else ksb.prepare(model, **options)
         low, high = (total_of(model, data_for(model, rows)) for rows in (few, many))
         rows = int(many + (0.98 * CAP - high) * (many - few) / (high - low))
-        timing.row(options or "stock", rows, f"{total_of(model, data_for(model, rows)):.0f}")
+        while (total := total_of(model, data_for(model, rows))) > CAP:
+            rows = int(0.93 * rows * CAP / total)
+        timing.row(options or "stock", rows, f"{total:.0f}")
 
 
 def dense():
