@@ -21,6 +21,7 @@ SECTIONS = {
     "scaling": "steps.scaling",
     "recompute": "memory.recomputing",
     "recompute-xla": "memory.under_xla",
+    "recompute-unusual": "unusual_models.compare",
     "largest-batch": "memory.largest_batch",
     "depth": "memory.depth",
     "pytorch": "memory.pytorch",

@@ -7,7 +7,9 @@ Their hooks reach the rest of the package only through the protocols in `hooks`.
 from typing import TYPE_CHECKING
 
 from keras_syncbn._compat import (
+    branches,
     call_stack,
+    cloning,
     files,
     graphs,
     one_device,

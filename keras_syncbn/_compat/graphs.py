@@ -8,7 +8,8 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.eager.polymorphic_function import function_context
-from tensorflow.python.framework import auto_control_deps, ops
+from tensorflow.python.framework import auto_control_deps
+from tensorflow.python.ops import handle_data_util
 
 from keras_syncbn._compat.tf_internals import tensors_among
 from keras_syncbn._patching import patched
@@ -34,9 +35,18 @@ def separate_traces(key: str | None = None) -> Iterator[None]:
         _keys.remove(token)
 
 
-def when_traced(callback: Callable[[], None]) -> None:
-    """Calls back once the graph that is being traced has all its ops, but can still be changed."""
-    ops.add_exit_callback_to_default_func_graph(callback)
+def when_traced(callback: Callable[[], None], graph: tf.Graph | None = None) -> None:
+    """Calls back once a graph has all its ops, but can still be changed. A failed trace does not.
+
+    By default, that is the innermost graph that is being traced.
+    """
+    handled = sys.exc_info()[1]
+
+    def unless_failed() -> None:
+        if sys.exc_info()[1] is handled:
+            callback()
+
+    (graph or tf.compat.v1.get_default_graph())._add_scope_exit_callback(unless_failed)
 
 
 def add_when_traced(add: Callable[[], None]) -> None:
@@ -44,11 +54,9 @@ def add_when_traced(add: Callable[[], None]) -> None:
 
     TensorFlow has listed the graph's inputs and the ops that must run, so that is done anew.
     """
-    graph, handled = tf.compat.v1.get_default_graph(), sys.exc_info()[1]
+    graph = tf.compat.v1.get_default_graph()
 
     def at_end() -> None:
-        if sys.exc_info()[1] is not handled:
-            return  # The trace has failed.
         earlier = list(filter(is_stateful, graph.get_operations()))
         with (
             auto_control_deps.AutomaticControlDependencies() as order,
@@ -127,6 +135,22 @@ def is_stateful(operation: tf.Operation) -> bool:
     return operation._is_stateful
 
 
+def calls_function(operation: tf.Operation) -> bool:
+    return any(value.func.name for value in operation.node_def.attr.values())
+
+
+def element_of(tensor: tf.Tensor) -> tf.TensorSpec | None:
+    """Returns the spec of the elements, if this is a list that a loop fills."""
+    if tensor.dtype != tf.variant or not tensor.op.type.endswith("While"):
+        return None
+    held = handle_data_util.get_resource_handle_data(tensor).shape_and_type
+    return tf.TensorSpec(tf.TensorShape(held[0].shape), held[0].dtype) if held else None
+
+
+def is_between(operation: tf.Operation, first: tf.Operation, last: tf.Operation) -> bool:
+    return first._id < operation._id < last._id
+
+
 def types_inside(operation: tf.Operation) -> set[str]:
     """Returns the types of all ops in the functions that an op calls, to any depth."""
     types: set[str] = set()
@@ -170,7 +194,10 @@ def waiting_for(tensors: Any) -> Iterator[None]:
 def copy_operation(operation: tf.Operation, inputs: list[tf.Tensor]) -> tf.Operation:
     """Adds the same op on other inputs, to the graph that is being traced. No tape records it."""
     kinds = [output.dtype for output in operation.outputs]
-    attributes = dict(operation.node_def.attr)
+    # XLA's automatic clustering would merge the copy with its original, and ignore its waiting.
+    attributes = {"_XlaCompile": tf.compat.v1.AttrValue(b=False), **operation.node_def.attr}
+    if operation.type == "ConcatV2":
+        attributes["N"] = tf.compat.v1.AttrValue(i=len(inputs) - 1)
     with tf.device(operation.device):
         copy = tf.compat.v1.get_default_graph()._create_op_internal(
             operation.type, inputs, kinds, name=f"{operation.name}/again", attrs=attributes

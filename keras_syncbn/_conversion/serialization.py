@@ -37,10 +37,7 @@ class _RecordsConversions(_compat.layers.KeepsOrder):
             LayerOptions.of(layer).to_config() if isinstance(layer, BatchNormReplica) else None
             for layer in layer_search.normalizations(self)
         ]
-        record = {"wrapped": self._syncbn_wrapped, "layers": list(layers)}
-        record |= {"recompute": True} if recomputes(self) else {}
-        record |= {"loss_splits": True} if choosing.loss_splits(self) else {}
-        record |= {"micro_batch_size": size} if (size := pieces.size_of(self)) else {}
+        record = _options_of(self) | {"layers": list(layers)}
         return {**config, _KEY: record, **_subclassing.describe(self._syncbn_base)}
 
     @classmethod
@@ -96,6 +93,14 @@ def is_wrapped(container: Layer) -> bool:
 
 def recomputes(container: Layer) -> bool:
     return isinstance(container, RecomputingMixin)
+
+
+def _options_of(container: Layer) -> Config:
+    """Returns the options of the whole model, as they are saved."""
+    record: Config = {"wrapped": is_wrapped(container)}
+    record |= {"recompute": True} if recomputes(container) else {}
+    record |= {"loss_splits": True} if choosing.loss_splits(container) else {}
+    return record | ({"micro_batch_size": size} if (size := pieces.size_of(container)) else {})
 
 
 def mark(container: Layer, wrapped: bool = False, recompute: bool | None = None) -> None:
@@ -173,6 +178,15 @@ def _saving_h5(model: Model) -> Iterator[None]:
 
 
 _compat.files.around_h5(_saving_h5)
+
+
+def _copy_options(model: Model, clone: Model) -> None:
+    """Gives a clone the options that belong to the whole model. Its layers have their own."""
+    if recomputes(model) or choosing.loss_splits(model) or pieces.size_of(model):
+        _restore(clone, _options_of(model) | {"layers": []})
+
+
+_compat.cloning.after_each(_copy_options)
 
 
 def _base_classes(model: Model) -> list[tuple[Layer, type]]:

@@ -107,7 +107,8 @@ def _run_compiled(model: Model, call: Callable[[], Nest]) -> Nest:
     ):
         raise _NotCompilable("it returns a ragged or sparse tensor")
 
-    returned = iter(compiled())
+    recomputed.note_call(flat_results := compiled())
+    returned = iter(flat_results)
     for (layer, each), payload in zip(calls, returned):
         waiting.add(layer, dataclasses.replace(each, payload=payload, gradients=None))
     outputs, marks, new_losses = _tracing.filled(results, returned)

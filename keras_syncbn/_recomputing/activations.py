@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
+from typing import Any
 
 import tensorflow as tf
 
@@ -22,7 +23,7 @@ _VIEWS = {
 # These need no values, and run as soon as their input is there.
 _SHAPE_READERS = {"Rank", "Shape", "ShapeN", "Size"}
 # A size that is unknown while tracing is taken to be this.
-_USUAL_SIZE = 32
+USUAL_SIZE = 32
 # A result that is this many times smaller than its input is kept, as a layer's moments are.
 _REDUCTION = 16
 
@@ -59,6 +60,8 @@ class Activation:
     size: float  # in bytes
     last_read: int  # the last place in the forward pass that reads it
     needed: bool = False  # whether the backward pass reads it
+    # A concatenation is never kept, as its parts take no more room and may be shared with others.
+    parts: list[tf.Tensor] | None = None
 
 
 class ForwardPass:
@@ -67,7 +70,7 @@ class ForwardPass:
     def __init__(self, operations: list[tf.Operation], later: list[tf.Operation]) -> None:
         self.operations = operations
         self.places = {operation: place for place, operation in enumerate(operations)}
-        self.activations: dict[Hashable, Activation] = {}
+        self.activations: dict[Any, Activation] = {}
         self._values: dict[str, float] = {}
         for place, operation in enumerate(operations):
             self._add(place, operation)
@@ -94,8 +97,7 @@ class ForwardPass:
             for tensor in inputs:
                 self.activations.pop(storage(tensor).ref(), None)
             return
-        for activation in filter(None, map(self.activation_of, inputs)):
-            activation.last_read = place
+        self._note_reads(place, inputs)
         # Whatever reads or changes state, draws from a generator or communicates is never repeated.
         repeatable = (
             bool(inputs)
@@ -104,15 +106,43 @@ class ForwardPass:
         )
         for output in operation.outputs if repeatable else ():
             if not output.dtype.is_integer and self._count(output) * _REDUCTION > largest:
-                self.activations[output.ref()] = Activation(place, self._bytes(output), place)
+                self.activations[output.ref()] = Activation(
+                    place, self.size_of(output), place, parts=self._parts_of(operation)
+                )
 
-    def _bytes(self, tensor: tf.Tensor) -> float:
+    def _note_reads(self, place: int, tensors: list[tf.Tensor]) -> None:
+        for activation in filter(None, map(self.activation_of, tensors)):
+            activation.last_read = place
+            if activation.parts:  # It counts as made where it is last read.
+                activation.made_at = place
+                self._note_reads(place, activation.parts)
+
+    def _parts_of(self, operation: tf.Operation) -> list[tf.Tensor] | None:
+        """Returns what a concatenation joins, with the parts of earlier ones in their place."""
+        if (axis := _axis_of(operation)) is None:
+            return None
+        parts: list[tf.Tensor] = []
+        for given in operation.inputs[:-1]:
+            earlier = self.activations.get(given.ref())
+            parts += (earlier and _axis_of(given.op) == axis and earlier.parts) or [given]
+        return parts
+
+    def sources_of(self, tensor: tf.Tensor) -> list[tf.Tensor]:
+        """Returns the inputs from which a tensor is computed again."""
+        if tensor.op.type == "IdentityN":
+            return [tensor.op.inputs[tensor.value_index]]
+        activation = self.activations.get(tensor.ref())
+        if activation and activation.parts:
+            return [*activation.parts, tensor.op.inputs[-1]]
+        return list(tensor.op.inputs)
+
+    def size_of(self, tensor: tf.Tensor) -> float:
         return self._count(tensor) * tensor.dtype.size
 
     def _count(self, tensor: tf.Tensor) -> float:
         if estimate := self._values.get(tensor.name):
             return estimate
-        return _known(tensor) * _USUAL_SIZE ** _unknown_axes(tensor)
+        return usual_count(tensor)
 
     def _estimate(self, tensor: tf.Tensor) -> float:
         """Estimates the number of values. Sizes that are unknown are those of the largest input."""
@@ -123,11 +153,23 @@ class ForwardPass:
             return self._count(source)
         source = max(sources, key=lambda t: self._count(t) / _known(t))
         further_axes = _unknown_axes(tensor) - _unknown_axes(source)
-        unknown = self._count(source) / _known(source) * _USUAL_SIZE**further_axes
+        unknown = self._count(source) / _known(source) * USUAL_SIZE**further_axes
         if _unknown_axes(tensor) > 1 and "strides" in tensor.op.node_def.attr:
             stride = math.prod(tensor.op.get_attr("strides"))
             unknown *= stride if "Backprop" in tensor.op.type else 1 / stride
         return unknown * _known(tensor)
+
+
+def _axis_of(operation: tf.Operation) -> int | None:
+    """Returns the axis of a concatenation, and None for any other op."""
+    if operation.type != "ConcatV2" or (rank := operation.outputs[0].shape.rank) is None:
+        return None
+    axis = tf.get_static_value(operation.inputs[-1])
+    return None if axis is None else int(axis) % rank
+
+
+def usual_count(tensor: tf.Tensor | tf.TensorSpec) -> float:
+    return _known(tensor) * USUAL_SIZE ** _unknown_axes(tensor)
 
 
 def _is_numeric(tensor: tf.Tensor) -> bool:

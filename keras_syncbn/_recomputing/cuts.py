@@ -33,7 +33,7 @@ class _Costs:
     """A cut can stand before any op that makes an activation. These are numbered in their order."""
 
     def __init__(self, forward: ForwardPass) -> None:
-        activations = list(forward.activations.values())
+        activations = sorted(forward.activations.values(), key=lambda each: each.made_at)
         made, read, size, needed = (
             np.array([getattr(a, name) for a in activations])
             for name in ("made_at", "last_read", "size", "needed")

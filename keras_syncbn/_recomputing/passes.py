@@ -10,16 +10,22 @@ from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
+from keras_syncbn._compat import graphs
+from keras_syncbn._recomputing.savings import Savings
+
 
 @dataclasses.dataclass(eq=False)
 class Call:
-    """One call of a model with `recompute=True`, in a graph that is being traced."""
+    """One call of a model with `recompute=True`, or of one of its layers, in a traced graph."""
 
     start: tf.Operation  # an op that is made just before the call
     is_own: Callable[[tf.Operation], bool]  # whether an op is the calling replica's
-    due: bool  # whether a gradient will be taken, for which nothing has been recomputed so far
+    savings: Savings  # those of the step that it is part of
     end: tf.Operation | None = None  # one that is made just after it
     handed_out: frozenset[str] = frozenset()  # the names of the tensors that it has left for others
+
+    def holds(self, operation: tf.Operation) -> bool:
+        return graphs.is_between(operation, self.start, self.end) and self.is_own(operation)
 
 
 def split(

@@ -13,8 +13,9 @@ from collections.abc import Iterator
 import tensorflow as tf
 
 from keras_syncbn._compat import graphs, tf_internals
-from keras_syncbn._recomputing import cuts, selections
-from keras_syncbn._recomputing.activations import ForwardPass, storage, value_inputs, viewed
+from keras_syncbn._recomputing import cuts, remainders, selections
+from keras_syncbn._recomputing.activations import Activation, ForwardPass, storage, value_inputs
+from keras_syncbn._recomputing.savings import Sizes
 
 # The backward pass may use the copies of this many segments at a time.
 _MOST_OPEN_VISITS = 3
@@ -50,14 +51,22 @@ class _Visit:
 
 
 class Rewriter:
-    """Rewrites one forward pass, given its `operations` and the `later` ones of the same graph."""
+    """Rewrites one forward pass, given its `operations` and the `later` ones that follow it.
+
+    The gradient of a branch runs long after the branch, so `of_branch` drops the last segment too.
+    """
 
     def __init__(
-        self, operations: list[tf.Operation], later: list[tf.Operation], for_xla: bool
+        self,
+        operations: list[tf.Operation],
+        later: list[tf.Operation],
+        for_xla: bool,
+        of_branch: bool = False,
     ) -> None:
         self._forward, self._later, self._for_xla = ForwardPass(operations, later), later, for_xla
+        self._of_branch = of_branch
         self._gate: list[tf.Operation] = []
-        self._cuts = cuts.choose(self._forward)
+        self._cuts = cuts.choose(self._forward) + [len(operations)] * of_branch
         self._places = {operation: place for place, operation in enumerate(later)}
         reads = [(op, tensor) for op in later for _, tensor in value_inputs(op)]
         self._comparisons = selections.comparisons(filter(selections.selects, operations), reads)
@@ -71,9 +80,17 @@ class Rewriter:
             and first.inputs[2] is second.inputs[2]
         }
 
-    def rewrite(self) -> bool:
-        """Adds the copies and points the backward pass at them. Returns whether there are any."""
-        visits = self._visits()
+    def rewrite(self) -> Sizes | None:
+        """Adds the copies and points the backward pass at them, if there is one."""
+        if not self._later:
+            return None
+        forward, visits = self._forward, self._visits()
+        dropped = sum(a.size for a in forward.activations.values() if a.needed and self._drops(a))
+        sizes = Sizes(
+            dropped,
+            remainders.in_functions(forward, self._later),
+            remainders.in_backward_pass(forward, self._later),
+        )
         waits = [
             self._made_between(a.start, b.start) for a, b in zip([_Visit(0, 0), *visits], visits)
         ]
@@ -85,15 +102,18 @@ class Rewriter:
         for of_filter, of_input in self._siblings.items() if visits and not self._for_xla else ():
             if of_filter.outputs[0].consumers():
                 graphs.run_after(of_input, [of_filter])
-        return bool(visits)
+        return sizes
 
     def _segment_if_dropped(self, tensor: tf.Tensor) -> int | None:
         """Returns the segment that makes this tensor and then drops it, or None if it is kept."""
-        if (activation := self._forward.activation_of(tensor)) is None:
+        activation = self._forward.activation_of(tensor)
+        if activation is None or not self._drops(activation):
             return None
+        return bisect.bisect(self._cuts, activation.made_at)
+
+    def _drops(self, activation: Activation) -> bool:
         segment = bisect.bisect(self._cuts, activation.made_at)
-        dropped = segment < len(self._cuts) and activation.last_read < self._cuts[segment]
-        return segment if dropped else None
+        return segment < len(self._cuts) and activation.last_read < self._cuts[segment]
 
     def _is_repeated(self, tensor: tf.Tensor, segment: int) -> bool:
         """Whether the copies of a segment read a copy of this tensor.
@@ -185,7 +205,8 @@ class Rewriter:
                     # The optimizer need not wait. It frees the gradients of the weights.
                     if self._places[reader] <= last_read:
                         graphs.run_after(reader, done)
-        linked = {name: _linked(copies[name], tensor) for name, tensor in wanted.items()}
+        originals = {t.name: op.inputs[i] if self._of_branch else t for op, i, t in visit.reads}
+        linked = {name: _linked(copies[name], tensor) for name, tensor in originals.items()}
         for operation, index, tensor in visit.reads:
             graphs.replace_input(operation, index, linked[tensor.name])
 
@@ -198,10 +219,11 @@ class Rewriter:
     ) -> dict[str, tf.Tensor]:
         """Repeats the op behind a tensor, and returns the copies of its dropped outputs."""
         operation = tensor.op
-        inputs = [copies.get(given.name, given) for given in operation.inputs]
+        sources = self._forward.sources_of(tensor)
+        inputs = [copies.get(given.name, given) for given in sources]
         if operation.type == "IdentityN":
-            return {tensor.name: inputs[tensor.value_index]}
-        is_first = not any(given.name in copies for given in operation.inputs)
+            return {tensor.name: inputs[0]}
+        is_first = not any(given.name in copies for given in sources)
         with tf.control_dependencies(gate if is_first else []):
             outputs = zip(operation.outputs, graphs.copy_operation(operation, inputs).outputs)
         return {old.name: new for old, new in outputs if self._is_repeated(old, segment)}
@@ -217,7 +239,7 @@ class Rewriter:
                 kept[tensor.name] = tensor
             elif tensor.name not in dropped:
                 dropped[tensor.name] = tensor
-                waiting += [viewed(tensor)] if tensor.op.type == "IdentityN" else tensor.op.inputs
+                waiting += self._forward.sources_of(tensor)
         in_order = sorted(dropped.values(), key=lambda tensor: self._forward.places[tensor.op])
         return in_order, list(kept.values())
 

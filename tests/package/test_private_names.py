@@ -17,6 +17,7 @@ from tensorflow.python.distribute import mirrored_run
 from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function import attributes
 from tensorflow.python.framework import ops
+from tensorflow.python.ops import cond_v2
 
 from keras_syncbn import _compat
 from tests.helpers import harness as h
@@ -69,6 +70,21 @@ def stock_objects():
     (custom,) = (op for op in traced.graph.get_operations() if op.type == "IdentityN")
     yield custom, "_add_control_inputs _is_stateful _update_input"
     yield traced.graph, "_add_function_recursive _create_op_internal _functions _get_function"
+    yield traced.graph, "_add_scope_exit_callback"
+    yield cond_v2, "_grad_fn"
+    chooses = tf.function(lambda x: tf.cond(x, lambda: x, lambda: x)).get_concrete_function(
+        tf.constant(True)
+    )
+    (chooser,) = (op for op in chooses.graph.get_operations() if op.type.endswith("If"))
+    yield cond_v2.get_func_graphs(chooser)[0], "_forward_cond"
+    yield cond_v2._CondGradFuncGraph("name", traced.graph), "_indirect_captures"
+    yield cond_v2._CondGradFuncGraph("name", traced.graph), "_wrapped_intermediates"
+    yield (
+        types.SimpleNamespace(_XlaCompile=attributes.XLA_COMPILE_OPTIONAL),
+        attributes.XLA_COMPILE_OPTIONAL,
+    )
+    cloning = _compat.selection.internal("models.cloning")
+    yield cloning, "_clone_functional_model _clone_sequential_model"
     yield types.SimpleNamespace(**custom.node_def.attr), "_gradient_op_type"
     yield types.SimpleNamespace(**{attributes.NO_INLINE: True}), "_noinline"
     yield ops.gradient_registry, "_registry"
@@ -224,6 +240,7 @@ def test_the_stack_is_read_and_objects_are_patched_only_where_the_docs_say():
 
     assert callers("currentframe") + callers("_getframe") == ["call_stack.py"]
     patching = "base_step experiments graphs hooks one_device process_state pruning tf_internals"
+    patching += " tracing"
     assert set(callers("patched")) == {f"{name}.py" for name in patching.split()}
 
 
