@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,6 +23,8 @@ _VIEWS = {
 }
 # These need no values, and run as soon as their input is there.
 _SHAPE_READERS = {"Rank", "Shape", "ShapeN", "Size"}
+# These may give more unknown axes than they take, as the scores of attention have.
+_MULTIPLYING = re.compile("MatMul|Einsum")
 # A size that is unknown while tracing is taken to be this.
 USUAL_SIZE = 32
 # A result that is this many times smaller than its input is kept, as a layer's moments are.
@@ -153,6 +156,8 @@ class ForwardPass:
             return self._count(source)
         source = max(sources, key=lambda t: self._count(t) / _known(t))
         further_axes = _unknown_axes(tensor) - _unknown_axes(source)
+        if further_axes > 0 and not _MULTIPLYING.search(tensor.op.type):
+            return self._count(source)  # The op has only lost track of sizes, as a gradient does.
         unknown = self._count(source) / _known(source) * USUAL_SIZE**further_axes
         if _unknown_axes(tensor) > 1 and "strides" in tensor.op.node_def.attr:
             stride = math.prod(tensor.op.get_attr("strides"))

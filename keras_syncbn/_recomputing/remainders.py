@@ -7,11 +7,16 @@ from keras_syncbn._compat import graphs
 from keras_syncbn._recomputing import activations
 from keras_syncbn._recomputing.activations import ForwardPass, storage, value_inputs, viewed
 
+# Any backward pass holds about this many gradients of activations at a time.
+_USUALLY_HELD = 4
+
 
 def in_functions(forward: ForwardPass, later: list[tf.Operation]) -> float:
     """Returns what loops and inner functions hand on to their gradients, besides weights."""
     weights = {str(op.outputs[0].shape) for op in later if op.type == "ReadVariableOp"}
     readers, total = set(later), 0.0
+    # The layers' own kernels hand on only their moments.
+    least = max((each.size for each in forward.activations.values()), default=0) / 16
     for operation in filter(graphs.calls_function, forward.operations):
         for output in () if hasattr(operation, "syncbn_recomputes") else operation.outputs:
             if forward.activation_of(output) or readers.isdisjoint(output.consumers()):
@@ -20,12 +25,12 @@ def in_functions(forward: ForwardPass, later: list[tf.Operation]) -> float:
                 each = activations.usual_count(element) * element.dtype.size
                 total += each * activations.USUAL_SIZE
             elif output.dtype.is_floating and str(output.shape) not in weights:
-                total += forward.size_of(output)
+                total += size if (size := forward.size_of(output)) > least else 0
     return total
 
 
 def in_backward_pass(forward: ForwardPass, later: list[tf.Operation]) -> float:
-    """Returns the most that the backward pass holds of its own values, in the traced order.
+    """Returns how much more than usual the backward pass holds of its own values at a time.
 
     Only values with an activation's shape count, as the others do not grow with the batch.
     """
@@ -40,4 +45,4 @@ def in_backward_pass(forward: ForwardPass, later: list[tf.Operation]) -> float:
             size = sizes.get(str(output.shape), 0) if viewed(output) is None else 0
             changes[place] += size
             changes[last_read.get(output.ref(), place)] -= size
-    return float(np.cumsum(changes).max())
+    return max(0.0, np.cumsum(changes).max() - _USUALLY_HELD * max(sizes.values(), default=0))

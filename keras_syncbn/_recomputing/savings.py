@@ -12,7 +12,7 @@ class Sizes(NamedTuple):
 
     dropped: float
     in_functions: float  # what loops and inner functions keep for their gradients
-    in_backward_pass: float  # the most that the backward pass holds of its own values
+    in_backward_pass: float  # what the backward pass holds of its own values, beyond the usual
 
 
 @dataclasses.dataclass
@@ -54,7 +54,7 @@ class Savings:
             return "it has too few activations that can be computed again. Drop `recompute`"
         if max(in_backward_pass) > sum(dropped):
             return (
-                "its backward pass holds more than can be dropped, as for a gradient penalty or a "
-                "shallow network. Use `micro_batch_size`"
+                "its backward pass holds more than can be dropped, as for a gradient penalty. "
+                "Use `micro_batch_size`"
             )
         return None

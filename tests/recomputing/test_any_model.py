@@ -136,7 +136,10 @@ def test_a_concatenation_is_made_again_from_all_its_parts():
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"through": in_a_row, "penalty": True}, "little memory, because its backward pass"),
+        (
+            {"through": in_a_row, "penalty": True, "count": 12},
+            "little memory, because its backward pass",
+        ),
         ({"through": in_a_function}, "the whole step in one"),
     ],
 )
@@ -201,3 +204,12 @@ def test_a_clone_keeps_the_options_of_the_model(is_sequential):
     with copied() as kinds:
         assert np.isfinite(clone.train_on_batch(X, X))
     assert "MatMul" in kinds()
+
+
+def test_unknown_sizes_in_the_gradient_of_a_loss_do_not_hide_the_activations():
+    model = keras.Sequential([keras.Input((32, 32, WIDTH)), *dense(6), layers.Dense(1, "sigmoid")])
+    ksb.prepare(model, recompute=True).compile("sgd", "binary_crossentropy")
+    specs = tf.TensorSpec(model.input_shape), tf.TensorSpec(model.output_shape)
+    with copied() as kinds:
+        tf.function(model.train_step).get_concrete_function(specs)
+    assert "Tanh" in kinds()

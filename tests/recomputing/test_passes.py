@@ -57,7 +57,7 @@ CASES = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:Model .(force_field|with_added_losses).*saves little")
+@pytest.mark.filterwarnings("ignore:Model .force_field.* saves little memory")
 @pytest.mark.parametrize("case", CASES)
 def test_each_replica_recomputes_its_own_activations(case):
     make, replicas = CASES[case]

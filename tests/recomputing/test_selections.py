@@ -89,7 +89,6 @@ def test_layer_normalization_before_a_maximum_under_xla():
 
 @pytest.mark.filterwarnings("ignore:.*saves no memory")
 @pytest.mark.parametrize("recompute", [False, True])
-@pytest.mark.filterwarnings("ignore:.*saves little memory")
 def test_a_maximum_behind_a_fused_activation_under_xla(recompute):
     def update(jit, prepare):
         keras.utils.set_random_seed(0)
