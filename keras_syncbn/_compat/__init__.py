@@ -16,6 +16,7 @@ from keras_syncbn._compat import (
     process_state,
     pruning,
     replica_threads,
+    row_axes,
     snapshots,
     tapes,
     tensors,

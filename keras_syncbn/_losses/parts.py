@@ -16,6 +16,11 @@ from keras_syncbn._sizes import Size
 
 _warned: weakref.WeakSet[Loss] = weakref.WeakSet()
 
+_PAIRED_ROWS = (
+    "one of its arguments pairs each row with each, and so lacks the pairs across replicas or "
+    "pieces. Give the loss the rows' own vectors, and compare them inside it"
+)
+
 
 class Part(NamedTuple):
     """The loss as one device would compute it, from the rows that this replica has seen."""
@@ -46,6 +51,8 @@ def of_all_rows(call: LossCall, rows: tf.Tensor | None = None, way_out: str = ""
 
     A loss that is not reduced returns the replica's own rows, as if it had seen no others.
     """
+    if is_split() and any(map(_compat.row_axes.pairs_rows, tf.nest.flatten(call.arguments))):
+        raise ValueError(refusal(call, way_out, _PAIRED_ROWS))
     if piece := _step.current().piece:
         refuse = functools.partial(refusal, call, way_out)
         take = functools.partial(_equal_part, way_out)

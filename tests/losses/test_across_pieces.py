@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 
 import keras_syncbn as ksb
+from keras_syncbn._compat import row_axes
 from tests.helpers import harness as h
 from tests.helpers.harness import keras
 from tests.helpers.in_pieces import X, Y, assert_as_stock, dense, layers, linear, outcome, started
@@ -210,3 +211,44 @@ def test_what_two_passes_cannot_do_is_refused(build, eagerly, message):
     with pytest.raises(ValueError, match=message):
         model.fit(X, Y, verbose=0)
     h.assert_close(model.get_weights(), before, 0)
+
+
+class Pairing(keras.Model):
+    def __init__(self, pair):
+        super().__init__()
+        self.pair, self.tower = pair, layers.Dense(4)
+
+    def call(self, x):
+        return self.pair(self.tower(x))
+
+
+@pytest.mark.parametrize(
+    ("pair", "rows", "replicas", "size"),
+    [
+        (lambda z: tf.matmul(z, z, transpose_b=True), 8, 2, None),
+        (lambda z: tf.reduce_sum(z[:, None] * z[None], -1), 7, 2, None),
+        (lambda z: tf.einsum("ik,jk->ij", z, z), 8, 0, 4),
+    ],
+)
+def test_outputs_that_pair_the_rows_are_refused(pair, rows, replicas, size):
+    with h.scope(replicas):
+        model = Pairing(pair)
+        model(X[:2])
+        ksb.prepare(model, micro_batch_size=size)
+        model.compile("sgd", lambda _, scores: tf.linalg.diag_part(tf.nn.log_softmax(scores)))
+    with pytest.raises(ValueError, match=r"pairs each row with each.*loss_splits"):
+        model.fit(X[:rows], np.zeros(rows), 8, verbose=0)
+
+
+@pytest.mark.parametrize("shape", [(4, 4, 4), (None, None, 4)])
+def test_another_axis_of_the_same_length_is_not_taken_for_the_rows(shape):
+    found = []
+
+    @tf.function(autograph=False)
+    def attend(x):
+        by_time = tf.cumsum(tf.transpose(x, (1, 0, 2)))
+        scores = tf.matmul(x, tf.transpose(by_time, (1, 0, 2)), transpose_b=True)
+        found.extend(map(row_axes.pairs_rows, (x, scores, tf.reshape(x, (tf.shape(x)[0], -1)))))
+
+    attend.get_concrete_function(tf.TensorSpec(shape))
+    assert found == [False] * 3
