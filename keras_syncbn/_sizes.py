@@ -61,7 +61,11 @@ class Size:
         """Surrounds the total loss. If the step has made its own targets, rows are counted anew."""
         given = list(map(id, filter(tf.is_tensor, tf.nest.flatten(targets))))
         if not given or given != list(map(id, self._counted_targets)):
-            self.rows = self._total_rows = _compat.tensors.count_rows(outputs, default=self.rows)
+            # An output of one value may be the model's loss, and says nothing of the rows.
+            counted = [
+                t for t in tf.nest.flatten(outputs) if given or getattr(t, "shape", None) != (1,)
+            ]
+            self.rows = self._total_rows = _compat.tensors.count_rows(counted, default=self.rows)
             self._counted_targets = []
             self._sum_rows()
         self.is_in_loss, self._divisors, self.values = True, {}, []

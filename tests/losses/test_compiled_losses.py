@@ -297,3 +297,21 @@ def test_a_metric_of_one_number_counts_by_each_replicas_rows():
         return tf.reduce_mean(tf.abs(y_true - y_pred))
 
     h.assert_close(*(fitted(n, "mse", (X[:7], Y[:7]), metrics=[mean_error]) for n in (2, 0)))
+
+
+class Endpoint(keras.layers.Layer):
+    def call(self, x):
+        self.add_loss(loss := tf.reduce_mean(x**2))
+        return loss[None]
+
+
+def test_a_model_whose_output_is_its_loss_counts_by_its_rows():
+    (x,), results = h.pieces([(5, 3)]), []
+    for replicas in (0, 2):
+        keras.utils.set_random_seed(0)
+        with h.scope(replicas):
+            model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(2), Endpoint()])
+            (ksb.prepare(model) if replicas else model).compile("sgd")
+        model.fit(x, verbose=0)
+        results.append(model.get_weights())
+    h.assert_close(*results)
