@@ -31,6 +31,8 @@ _FEWEST = 2
 _MOST_EXCESS = 1.25
 # A line is trusted for up to this many times the rows of its last trial.
 _WORTH_A_TRIAL = 1.7
+# A peak is level if twice the rows raise it by less than this.
+_LEVEL = 1.1
 # Without recomputing, a prepared model takes at most this many times the rows of a stock one.
 _MOST_GAIN = 2.5
 
@@ -60,17 +62,33 @@ class Line:
     def grow(self, first: int, target: int, budget: float) -> int:
         """Measures ever more rows. Returns how many of the target fit."""
         rows = min(first, target)
-        while (peak := self._at(rows)).with_room <= budget and rows < target:
+        while (peak := self._at(rows)) and rows < target:
+            if peak.with_room > budget:
+                if self.rows_within(budget) or not self._is_level_at(rows):
+                    break
+                rows = min(2 * rows, target)
+                continue
             most = self.rows_within(budget)
-            if len(self.peaks) > 1 and most < min(target, _WORTH_A_TRIAL * rows):
+            if len(self._below_last()) > 1 and most < min(target, _WORTH_A_TRIAL * rows):
                 break
             # The gradients of the weights may have hidden what the rows add so far.
             safe = rows * (_MOST_EXCESS * budget - peak.held) / max(peak.step, 1e-6)
             rows = max(rows + 1, int(min(most, safe, _GROWTH * rows, target)))
-        fitting = max((n for n, each in self.peaks.items() if each.with_room <= budget), default=0)
-        if fitting in (0, target):
-            return fitting
-        return min(max(fitting, self.rows_within(budget)), target - 1)
+        return (
+            target
+            if rows == target and peak.with_room <= budget
+            else min(self.rows_within(budget), target - 1)
+        )
+
+    def _is_level_at(self, rows: int) -> bool:
+        """Whether the fewest rows take about as much as these, so that more are safe to try.
+
+        Such a peak is scratch space, of which a convolution on a CPU may take more for fewer rows.
+        """
+        if rows > 1 and min(self.peaks) > rows // 2:
+            self._at(rows // 2)
+        fewest = sorted(fewer for fewer in self.peaks if fewer <= rows // 2)[:2]
+        return any(self.peaks[rows].step < _LEVEL * self.peaks[fewer].step for fewer in fewest)
 
     def run_up_to(self, target: int, size: int, budget: float) -> Peak:
         """Measures ever more pieces of this size. Returns the target's peak, or one too high."""
@@ -86,19 +104,34 @@ class Line:
         return self.peaks[rows]
 
     def rows_within(self, budget: float) -> int:
-        rows = max(self.peaks)
-        return math.floor(rows + (budget - self.peaks[rows].with_room) / self.slope("with_room"))
+        """Returns the most rows that fit, between two trials or beyond the last."""
+        rows = max((n for n, peak in self.peaks.items() if peak.with_room <= budget), default=0)
+        if not rows:
+            return 0
+        slope, own = self.slope("with_room"), self.peaks[rows].with_room
+        if more := min((n for n in self.peaks if n > rows), default=0):
+            slope = (self.peaks[more].with_room - own) / (more - rows)
+        return math.floor(rows + (budget - own) / slope)
 
     def total_at(self, rows: int) -> float:
         last = max(self.peaks)
         return self.peaks[last].total + (rows - last) * self.slope("total")
 
     def slope(self, kind: str) -> float:
-        """Returns the MB for each further row, from the last two trials."""
-        points = sorted(self.peaks.items())
-        # With one trial, the step is taken to grow in proportion, which is the most that is usual.
-        (few, low), (many, high) = [(0, points[0][1]._replace(step=0)), *points][-2:]
-        return max((getattr(high, kind) - getattr(low, kind)) / (many - few), 1e-6)
+        """Returns the MB for each further row, from the last trial and the one before."""
+        below, many = self._below_last(), max(self.peaks)
+        # Scratch space that an earlier trial has needed is not due to the further rows.
+        low = below[few := max(below)]._replace(step=max(peak.step for peak in below.values()))
+        return max((getattr(self.peaks[many], kind) - getattr(low, kind)) / (many - few), 1e-6)
+
+    def _below_last(self) -> dict[int, Peak]:
+        """Returns the trials that took less than the last, and one of no rows.
+
+        With only the latter, the step is taken to grow in proportion, the most that is usual.
+        """
+        *earlier, (_, last) = points = sorted(self.peaks.items())
+        none = points[0][1]._replace(step=0)
+        return {0: none} | {rows: peak for rows, peak in earlier if peak.step <= last.step}
 
 
 class Fitter:
@@ -132,10 +165,11 @@ class Fitter:
         line, rows = self._line(options, max(_FEWEST, of_stock))
         if rows == self._rows:
             return options, stock_mb
-        self._per_row, last = line.slope("with_room"), max(line.peaks)
+        last = max(line.peaks)
+        self._per_row = max(line.slope("with_room"), line.peaks[last].step / last / 4)
         # Pieces also hold the whole batch, and one more copy of the gradients.
         more = _megabytes(self._of_rows(self._rows)) * (1 - last / self._rows) + self._weights_mb
-        size = round(_CAUTION * line.rows_within(self._budget - more)) if rows else 1
+        size = round(_CAUTION * line.rows_within(self._budget - more))
         return options | {"micro_batch_size": self._even(size)}, stock_mb
 
     def confirmed(self, options: Config) -> tuple[Config, float]:

@@ -58,5 +58,11 @@ def test_trials_grow_along_a_line_and_never_far_beyond_the_budget(budget, expect
     assert max(peak.total for peak in line.peaks.values()) < max(1.1 * budget, 15)
 
 
+def test_scratch_space_on_few_rows_is_not_taken_for_theirs():
+    line = fitting.Line(lambda rows: fitting.Peak(0, (64 if rows < 4 else 32) + rows))
+    assert line.grow(2, 64, 50 * 1.12) in (17, 18)
+    assert line.total_at(64) < 100 and max(peak.step for peak in line.peaks.values()) < 70
+
+
 if __name__ == "__main__":
     work()
