@@ -27,11 +27,19 @@ class LayerNoise:
 
 @dataclasses.dataclass(frozen=True)
 class Split:
-    """Each of `replicas` takes its run of a batch's rows, `size` at a time or else all at once."""
+    """Each of `replicas` takes its run of a batch's rows, `size` at a time or else all at once.
+
+    An update has `batches` such batches.
+    """
 
     batch_size: int
     replicas: int
     size: int | None
+    batches: int = 1
+
+    @property
+    def update_rows(self) -> int:
+        return self.batch_size * self.batches
 
     @property
     def own_rows(self) -> int:
@@ -43,8 +51,13 @@ class Split:
         return min(self.size or self.own_rows, self.own_rows)
 
     @property
-    def micro_batches(self) -> int:
+    def pieces_of_batch(self) -> int:
+        """The pieces in which a replica takes one batch."""
         return -(-self.own_rows // self.rows)
+
+    @property
+    def micro_batches(self) -> int:
+        return self.pieces_of_batch * self.batches
 
     @property
     def pieces(self) -> int:
@@ -53,10 +66,13 @@ class Split:
     def bounds(self) -> dict[tuple[int, int], tuple[int, int]]:
         """Returns where each piece that has rows starts and ends, by its replica and its number."""
         found = {}
-        for replica, first in enumerate(range(0, self.batch_size, self.own_rows)):
-            last = min(first + self.own_rows, self.batch_size)
-            for number, start in enumerate(range(first, last, self.rows)):
-                found[replica, number] = start, min(start + self.rows, last)
+        for batch in range(self.batches):
+            begin, end = batch * self.batch_size, (batch + 1) * self.batch_size
+            for replica, first in enumerate(range(begin, end, self.own_rows)):
+                last = min(first + self.own_rows, end)
+                starts = range(first, last, self.rows)
+                for number, start in enumerate(starts, batch * self.pieces_of_batch):
+                    found[replica, number] = start, min(start + self.rows, last)
         return found
 
 
@@ -115,7 +131,7 @@ class Advice:
             )
         if memory:
             way = "with recomputing" if "recompute" in self.options else "as it is"
-            way += f", in pieces of {split.rows}" * (split.micro_batches > 1)
+            way += f", in pieces of {split.rows}" * (split.pieces_of_batch > 1)
             found.append(
                 f"A device's {split.own_rows} rows fit {way}. They need {_rounded(memory.peak)} of "
                 f"the {memory.budget:g} MB, where stock Keras needs about {_rounded(memory.stock)}."
@@ -126,9 +142,9 @@ class Advice:
         rows, pieces = self._given.split.rows, self._given.split.pieces
         if pieces == 1:
             return "The batch is not split, so no harm is done."
-        split = (
-            f"Splitting each batch of {self._given.split.batch_size} into {pieces} pieces of {rows}"
-        )
+        whole = "update" if self._given.split.batches > 1 else "batch"
+        whole += f" of {self._given.split.update_rows}"
+        split = f"Splitting each {whole} into {pieces} pieces of {rows}"
         if not self.layers:
             return f"{split} does no harm to normalization, as no layer uses the batch's moments."
         noise = f"{self.layers[0].noise:.2f} standard deviations"
@@ -141,7 +157,13 @@ class Advice:
 
     def _notes(self) -> list[str]:
         given, notes = self._given, []
-        if given.split.pieces > 1 and self.loss_splits is False and not given.mixes_elsewhere:
+        if given.split.batches > 1 and self.loss_splits is False:
+            notes.append(
+                "The loss mixes rows, and cannot reach across the batches that "
+                "`gradient_accumulation_steps` joins. Drop that, and train with "
+                f"`batch_size={given.split.update_rows}` and `micro_batch_size={given.split.rows}`."
+            )
+        elif given.split.pieces > 1 and self.loss_splits is False and not given.mixes_elsewhere:
             notes.append(
                 "The loss mixes rows. A prepared model takes it on the whole batch by itself."
             )

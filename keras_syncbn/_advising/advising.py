@@ -12,12 +12,15 @@ from keras_syncbn._advising.fitting import Fitter
 from keras_syncbn._advising.noise import PieceRunner
 from keras_syncbn._compat import Config, Model, Nest, keras
 from keras_syncbn._conversion import serialization
+from keras_syncbn._fit import holdings
 from keras_syncbn._layer import layer_search
 from keras_syncbn._measuring import batches, probes
 from keras_syncbn._verifying import builds, setting_up
 
 # By default it takes this many batches, or fewer if they would make more pieces than that.
 _MOST_BATCHES, _MOST_PIECES = 8, 64
+# The real step is tried on this many rows. With fewer, a term that mixes them may not show.
+_TRIED_ROWS = 16
 
 
 def advise(
@@ -39,7 +42,8 @@ def advise(
     Args:
         model: A function that makes and compiles a new stock model, or else a built model.
         data: Arrays, a dataset or a generator, as for `fit`. The rows are taken in their order.
-        batch_size: The rows of one update.
+        batch_size: The rows of one batch, as for `fit`. If the optimizer has
+            `gradient_accumulation_steps`, an update has that many batches.
         micro_batch_size: The rows that a replica takes at a time. By default it takes all its own.
         memory_mb: What one device may hold: the weights, the optimizer, the batch and the step's
             peak. The options are then chosen to fit. It needs the function.
@@ -63,20 +67,21 @@ def advise(
         raise ValueError("`advise` runs on one device. Call it outside the strategy's scope.")
     with setting_up.apart_from_the_process() if build else contextlib.nullcontext():
         tried = _model_from(model, build)
-        dataset, _ = batches.read(tried, data, batch_size, with_targets=True)
-        stream = batches.with_rows("advise", dataset, batch_size, least=steps or 1)
+        accumulated = _batches_in_update(tried, batch_size, replicas, size)
+        whole = Split(batch_size, replicas, None, accumulated)
+        dataset, _ = batches.read(tried, data, whole.update_rows, with_targets=True)
+        stream = batches.with_rows("advise", dataset, whole.update_rows, least=steps or 1)
         shapes_vary = budget is not None and _may_vary(dataset)
         seen = list(itertools.islice(stream, (steps or _MOST_BATCHES) if shapes_vary else 1))
         options: Config = {"micro_batch_size": size} if size else {}
         memory = None
         if build and budget:
-            own_rows = Split(batch_size, replicas, None).own_rows
-            fitter = Fitter(build, max(seen, key=_values_in), own_rows, budget)
+            fitter = Fitter(build, max(seen, key=_values_in), whole.own_rows, budget)
             options, stock_mb = fitter.first_that_fits()
             options, peak_mb = fitter.confirmed(options)
             memory = Memory(budget, peak_mb, stock_mb, len(set(map(_values_in, seen))) > 1)
 
-        split = Split(batch_size, replicas, options.get("micro_batch_size"))
+        split = Split(batch_size, replicas, options.get("micro_batch_size"), accumulated)
         wanted = steps or max(1, min(_MOST_BATCHES, _MOST_PIECES // split.pieces))
         seen += itertools.islice(stream, max(0, wanted - len(seen)))
         runner, splits = _run(tried, seen[:wanted], split, build is not None, verbose)
@@ -84,8 +89,11 @@ def advise(
 
         is_more = _has_more_than_compiled_loss(tried, runner, seen[0])
         of_step = splitting.OfStep()
-        if build and batch_size > 1 and is_more:
-            count = min(batch_size, 2 if split.rows < 16 and budget else 4)
+        if build and whole.update_rows > 1 and is_more:
+            # Stock Keras takes these rows at once, which within a budget must be few.
+            count = min(
+                whole.update_rows, _TRIED_ROWS, max(2, split.rows // 4) if budget else _TRIED_ROWS
+            )
             of_step = splitting.of_step(build, _rows.between(seen[0], 0, count), count)
         if is_more:
             splits = False if build and splits is False else of_step.splits
@@ -125,6 +133,13 @@ def _model_from(given: Model | builds.Build, build: builds.Build | None) -> Mode
     layer_search.check_built("advise", given)
     probes.check_callable("advise", given)
     return given
+
+
+def _batches_in_update(model: Model, batch_size: int, replicas: int, size: int | None) -> int:
+    """Returns the optimizer's K, unless the given batch consists of K micro-batches already."""
+    inner = (getattr(each, "inner_optimizer", each) for each in holdings.optimizers_in(model))
+    steps = max((getattr(each, "gradient_accumulation_steps", 1) or 1 for each in inner), default=1)
+    return 1 if size and steps * size * replicas == batch_size else steps
 
 
 def _may_vary(dataset: tf.data.Dataset) -> bool:

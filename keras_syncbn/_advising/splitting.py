@@ -23,10 +23,10 @@ class OfStep(NamedTuple):
 
 
 def of_step(build: builds.Build, rows: Nest, count: int) -> OfStep:
-    """Compares the step's gradient on these rows with that in two pieces, as `verify` does."""
+    """Compares the step's gradient on these rows with that in small pieces, as `verify` does."""
 
     def trial(loss_splits: bool) -> tuple[bool | None, bool]:
-        options = {"micro_batch_size": count // 2, "loss_splits": loss_splits}
+        options = {"micro_batch_size": min(2, count // 2), "loss_splits": loss_splits}
         stock, ours = setting_up.two_models("advise", build, tf.distribute.get_strategy())
         for model in (stock, ours):
             setting_up.stop_accumulating(model)

@@ -178,3 +178,15 @@ def test_a_function_has_its_real_step_tried(program, of_model, of_function, mixe
         return
     advice = advise(build(), data, **split)
     assert advice.loss_splits is of_model and ("a function" in str(advice)) == (of_model is None)
+
+
+@pytest.mark.parametrize("split", [{"batch_size": 2}, {"batch_size": 16, "micro_batch_size": 2}])
+def test_the_batches_that_an_optimizer_accumulates_count(split):
+    x = np.random.default_rng(0).uniform(size=(32, 3)).astype("float32")
+    model = keras.Sequential([keras.Input((3,)), Norm(), keras.layers.Activation("sigmoid")])
+    wanted = ksb.advise(model, x, batch_size=16, micro_batch_size=2, verbose=0)
+    model.compile(h.SGD(gradient_accumulation_steps=8), dice)
+    advice = ksb.advise(model, (x, x), verbose=0, **split)
+    assert advice.layers[0].noise == pytest.approx(wanted.layers[0].noise)
+    assert advice.options["accumulated"] and advice.loss_splits is False
+    assert "gradient_accumulation_steps" in str(advice)
