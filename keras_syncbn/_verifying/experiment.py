@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable
 
 import numpy as np
@@ -38,7 +39,7 @@ class Experiment:
         self._momenta = {layer: _agree_on_rule(layer, twin) for layer, twin in self._layers}
         for run in (stock, ours):
             run.skip_new_variables()
-        self._start = ours.values()
+        self._start = list(map(_off_zero, ours.names, ours.variables, ours.values()))
         if not _compat.has_keras_training(type(stock.model)):
             # A teacher that starts as a copy of its student would not move at all.
             self._start = [
@@ -189,6 +190,14 @@ def _by_copy(outcome: Outcome, places: list[int]) -> np.ndarray:
 
 def _last_bit(dtype: tf.DType) -> float:
     return float(np.spacing(dtype.as_numpy_dtype(1)))
+
+
+def _off_zero(name: str, variable: tf.Variable, value: np.ndarray) -> np.ndarray:
+    """A kernel or a scale that starts at zero would hide the gradients of all layers before it."""
+    is_offset = re.search("bias|beta", name.rpartition("/")[2])
+    if not variable.trainable or is_offset or value.any():
+        return value
+    return np.random.default_rng(0).uniform(-0.1, 0.1, value.shape).astype(value.dtype)
 
 
 def _nudged(values: Values, part: float, seed: int) -> Values:

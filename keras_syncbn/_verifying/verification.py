@@ -148,18 +148,24 @@ class Verification:
         factors = [count**power for count in counts if count > 1 for power in (1, -1)]
         if factor is not None and any(math.isclose(factor, each, rel_tol=0.15) for each in factors):
             fixes.append(
-                f"The gradient is {factor:.2g} times stock's, so a loss is scaled wrongly. A Keras "
-                "loss object and Keras's own `compute_loss` are scaled for you, so do not divide "
-                "them by the number of replicas. Divide a sum of plain ops by "
-                "`keras_syncbn.all_reduce(rows)`."
+                f"The gradient is {factor:.2g} times stock's, so a loss is scaled wrongly."
             )
+            if setting.batches > 1:
+                fixes[-1] += (
+                    ' For a loss that sums, give the optimizer `accumulation_reduction="sum"`.'
+                )
+            if setting.replicas > 1:
+                fixes[-1] += (
+                    " A Keras loss object and Keras's own `compute_loss` are scaled for you, so do "
+                    "not divide them by the number of replicas. Divide a sum of plain ops by "
+                    "`keras_syncbn.all_reduce(rows)`."
+                )
         if setting.options.get("loss_splits"):
             fixes.append("If the loss mixes rows, drop `loss_splits=True`.")
         if setting.batches > 1:
             fixes.append(
                 "A loss that mixes rows, such as Dice, cannot reach across accumulated batches. "
-                "Use `micro_batch_size` in place of `gradient_accumulation_steps`. A loss that "
-                "sums needs that too."
+                "Use `micro_batch_size` in place of `gradient_accumulation_steps`."
             )
         if setting.has_own_step:
             fixes.append(

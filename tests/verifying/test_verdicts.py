@@ -112,6 +112,12 @@ def test_replicas_that_normalize_alone():
     assert_reports(verified(lambda: network(Norm())), "normalization", "synchronized=True)")
 
 
+def test_a_scale_of_zero_hides_nothing():
+    assert (
+        verified(lambda: network(Norm(), Norm(gamma_initializer="zeros"))).cause == "normalization"
+    )
+
+
 def test_accumulation_is_exact_without_normalization_and_else_approximate():
     def accumulating(*middle, loss="mse"):
         optimizer = h.SGD(gradient_accumulation_steps=2)
