@@ -6,6 +6,8 @@ from unittest import mock
 import tensorflow as tf
 from tensorflow.python.ops import collective_ops
 
+from keras_syncbn import _collectives
+
 
 class Counter:
     """Functions that are traced or run within `watch` tick it whenever a collective executes."""
@@ -16,6 +18,8 @@ class Counter:
     @contextlib.contextmanager
     def watch(self):
         with contextlib.ExitStack() as stack:
+            # The count is that on GPUs or workers. CPUs of one process need fewer.
+            stack.enter_context(mock.patch.object(_collectives, "share_memory", lambda: False))
             for name in ("all_reduce_v2", "all_gather_v2"):
                 counted = self._counted(getattr(collective_ops, name))
                 stack.enter_context(mock.patch.object(collective_ops, name, counted))

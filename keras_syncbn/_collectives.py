@@ -1,12 +1,12 @@
 """Communication between replicas."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import tensorflow as tf
 
-from keras_syncbn import _arguments
+from keras_syncbn import _arguments, _replicas
 from keras_syncbn._compat import one_device, replica_threads, tf_internals
 from keras_syncbn._turns.turns import keep_apart
 
@@ -88,6 +88,48 @@ def gather(tensor: tf.Tensor) -> tf.Tensor:
     if replica_count() == 1:
         return tensor[None]
     return _sum_in_rows(tensor, replica_id(), replica_count())
+
+
+def exchange(own: tf.Tensor) -> tf.Tensor:
+    """Stacks every replica's small tensor, as `gather` does, but without a gradient."""
+    if not share_memory():
+        return gather(own)
+    return on_each_device(lambda every, _: tf.stack(every), tf.stop_gradient(own))
+
+
+def sum_in_group(own: tf.Tensor, size: int) -> tf.Tensor:
+    """Sums a small tensor, as `all_reduce` does, but without a gradient."""
+    if not share_memory():
+        return all_reduce(own, group_size=size)
+    return on_each_device(
+        lambda every, place: tf.add_n(every[place - place % size :][:size]), tf.stop_gradient(own)
+    )
+
+
+def share_memory() -> bool:
+    """Whether all replicas are CPUs of one process. A collective would only make those wait."""
+    device = tf.distribute.get_strategy().extended.worker_devices[0]
+    return is_one_worker() and tf.DeviceSpec.from_string(device).device_type == "CPU"
+
+
+def is_one_worker() -> bool:
+    """Within one worker, plain ops can read the other replicas' tensors."""
+    devices = tf.distribute.get_strategy().extended.worker_devices
+    return len(devices) == replica_count() and tf_internals.can_merge_replicas()
+
+
+def on_each_device(combine: Callable[[list, int], tf.Tensor], own: object) -> tf.Tensor:
+    """Returns what `combine` makes of all replicas' values, and of the calling replica's place."""
+
+    def merge(strategy: tf.distribute.Strategy, values: object) -> list[tf.Tensor]:
+        every, results = list(strategy.experimental_local_results(values)), []
+        for place, device in enumerate(strategy.extended.worker_devices):
+            with tf.device(device):
+                results.append(combine(every, place))
+        return results
+
+    keep_apart()
+    return tf.distribute.get_replica_context().merge_call(merge, (own,))[_replicas.local_replica()]
 
 
 def sum_all(values: Sequence[tf.Tensor | tf.IndexedSlices | None]) -> list[tf.Tensor]:

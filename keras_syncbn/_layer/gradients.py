@@ -56,6 +56,8 @@ class BackwardPass:
         x, gamma, kept = in_this_graph((x, gamma, self.kept))
         units, inputs = self.units(), (x, dy, gamma)
         first = self._first_order(inputs, noted, kept, units)
+        if tf.executing_eagerly() and not tf_internals.tape_is_recording():
+            return first
         dx, dgamma, dbeta = with_gradient(
             first[:3], inputs, lambda *upstream: self._second_order(inputs, upstream, kept, units)
         )
@@ -77,7 +79,7 @@ class BackwardPass:
         upstream, exchanged = noted or dy, None
         if self.group_size > 1:
             own = self.run(kernels.gradient_sums, x, upstream, kept)
-            exchanged = own, self._pool(own)
+            exchanged = own, _collectives.sum_in_group(own, self.group_size)
         return self.run(kernels.backward, x, upstream, gamma, kept, units, exchanged)
 
     def differentiable_outputs(self, x: tf.Tensor, gamma: tf.Tensor, beta: tf.Tensor) -> tf.Tensor:

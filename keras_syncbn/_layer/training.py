@@ -95,7 +95,7 @@ class TrainingCall:
         size = _collectives.resolve_group_size(options.group_size) if options.communicates else 1
         if _collectives.replica_count() == 1 or (size == 1 and not equal):
             return None
-        gathered = _collectives.gather(self.run(kernels.packed_sums, self.x, self.mask))
+        gathered = _collectives.exchange(self.run(kernels.packed_sums, self.x, self.mask))
         return sources.Group(gathered, _collectives.replica_id(), size, equal)
 
     def _memory(self) -> tf.Tensor | None:

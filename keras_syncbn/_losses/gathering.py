@@ -195,7 +195,7 @@ def _static_shapes(tensors: list[tf.Tensor]) -> list[tf.TensorShape]:
     """Returns what is known of the gathered shapes while tracing, as a loss may read that."""
     if tf.executing_eagerly():
         return [tf.TensorShape(None)] * len(tensors)
-    if not joining.is_one_worker():
+    if not _collectives.is_one_worker():
         return [tf.TensorShape([None]).concatenate(tensor.shape[1:]) for tensor in tensors]
 
     def merge(strategy: tf.distribute.Strategy, every: Nest) -> list[tf.TensorShape]:

@@ -1,21 +1,18 @@
 """Joins the replicas' rows of one tensor, differentiably, however many each of them has."""
 
 import functools
-from collections.abc import Callable
 
 import tensorflow as tf
 
-from keras_syncbn import _collectives, _replicas, _step
-from keras_syncbn._compat import tf_internals
+from keras_syncbn import _collectives, _step
 from keras_syncbn._layer.gradients import with_gradient
-from keras_syncbn._turns.turns import keep_apart
 
 _NEEDS_OWN_CALLS = "_syncbn_joins_rows_over_workers"
 
 
 def joined(own: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
     """Returns all replicas' rows, given how many each has. The other axes must agree."""
-    if is_one_worker():
+    if _collectives.is_one_worker():
         return _concatenated(own, rows)
     if model := _step.current().model:
         vars(model)[_NEEDS_OWN_CALLS] = True
@@ -25,19 +22,13 @@ def joined(own: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
     return _collectives.sum_all([tf.pad(own, paddings)])[0]
 
 
-def is_one_worker() -> bool:
-    """Within one worker, plain ops can read the other replicas' tensors."""
-    devices = tf.distribute.get_strategy().extended.worker_devices
-    return len(devices) == _collectives.replica_count() and tf_internals.can_merge_replicas()
-
-
 def needs_a_call_for_each_batch(model: object) -> bool:
     """Whether a step has joined rows in a collective, whose shape must not change within a call."""
     return _NEEDS_OWN_CALLS in vars(model)
 
 
 def _concatenated(own: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
-    whole = _on_each_device(lambda parts, _: tf.concat(parts, 0), tf.stop_gradient(own))
+    whole = _collectives.on_each_device(lambda parts, _: tf.concat(parts, 0), tf.stop_gradient(own))
     return with_gradient(whole, [own], functools.partial(_own_part_of_sum, rows=rows))
 
 
@@ -45,19 +36,7 @@ def _own_part_of_sum(whole: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
     """This and `_concatenated` are each other's gradients."""
     whole, devices = tf.convert_to_tensor(whole), _collectives.replica_count()
     parts = tf.split(tf.stop_gradient(whole), rows, num=devices)
-    own = _on_each_device(lambda every, place: tf.add_n([each[place] for each in every]), parts)
+    own = _collectives.on_each_device(
+        lambda every, place: tf.add_n([each[place] for each in every]), parts
+    )
     return with_gradient(own, [whole], lambda dy: _concatenated(tf.convert_to_tensor(dy), rows))
-
-
-def _on_each_device(combine: Callable[[list, int], tf.Tensor], own: object) -> tf.Tensor:
-    """Returns what `combine` makes of all replicas' values, and of the calling replica's place."""
-
-    def merge(strategy: tf.distribute.Strategy, values: object) -> list[tf.Tensor]:
-        every, results = list(strategy.experimental_local_results(values)), []
-        for place, device in enumerate(strategy.extended.worker_devices):
-            with tf.device(device):
-                results.append(combine(every, place))
-        return results
-
-    keep_apart()
-    return tf.distribute.get_replica_context().merge_call(merge, (own,))[_replicas.local_replica()]
