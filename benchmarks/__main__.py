@@ -8,6 +8,7 @@ import sys
 
 SECTIONS = {
     "layer": "layer.one_layer",
+    "tiny": "layer.tiny_layers",
     "modes": "modes.all_modes",
     "sizes": "layer.changing_sizes",
     "step": "steps.whole_steps",

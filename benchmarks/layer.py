@@ -1,8 +1,8 @@
 """One layer, forward and backward, beside its peers."""
 
+import functools
 import importlib.util
 import itertools
-import warnings
 
 import keras
 import numpy as np
@@ -19,6 +19,7 @@ CASES = [
     (LARGE, -1, "mixed_bfloat16", ""),
     ((24, 20, 20, 96), -1, "float32", ""),
     ((4096, 256), -1, "float32", ""),
+    ((4096, 256), -1, "float32", "unknown batch"),
     (LARGE, -1, "mixed_float16", ""),
     ((24, 20, 20, 96), -1, "float64", ""),
     ((32, 64, 28, 28), 1, "float32", ""),
@@ -71,8 +72,7 @@ def torch_work(shape, axis, policy):
 
 
 def one_layer():
-    # No optimizer takes part here.
-    warnings.filterwarnings("ignore", "The layers .* ran in training mode")
+    """No optimizer takes part, so our layer moves its statistics itself, as a teacher's does."""
     timing.header("input", "stock ms", "tf-keras ms", "PyTorch ms", "ours ms", "stock / ours")
     for case in CASES:
         shape, axis, policy, special = case
@@ -91,6 +91,25 @@ def one_layer():
         timing.row(
             name, *peers, timing.ms(times["ours"]), timing.spread(times["stock"] / times["ours"])
         )
+
+
+def tiny_layers():
+    """Whole steps of networks that have nothing but layers on (32, 64), with SGD."""
+    timing.header("tiny layers in a step", "stock ms", "ours ms", "stock / ours")
+    for depth, eagerly in itertools.product((1, 8), (False, True)):
+        works = {ours: tiny_step(depth, ours, eagerly) for ours in (False, True)}
+        times = timing.interleave(works, budget=3)
+        name = f"{depth}, {'eager' if eagerly else 'traced'}"
+        timing.row(name, *map(timing.ms, times.values()), timing.spread(times[False] / times[True]))
+
+
+def tiny_step(depth, ours, eagerly):
+    stack = [keras.layers.BatchNormalization() for _ in range(depth)]
+    model, x = keras.Sequential([keras.Input((64,)), *stack]), tf.random.normal((32, 64))
+    (ksb.prepare(model) if ours else model).compile("sgd", "mse")
+    model.train_on_batch(x, x)
+    step = functools.partial(model.train_step, (x, x))
+    return step if eagerly else tf.function(step, autograph=False).get_concrete_function()
 
 
 def changing_sizes():

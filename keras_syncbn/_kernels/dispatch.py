@@ -8,6 +8,7 @@ on long batches.
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Hashable, Iterator
 
@@ -28,6 +29,11 @@ _SMALL = 1 << 14
 _USUAL_BATCH = 32
 # A row with this many positions is a sequence, and not a point with its neighbours.
 _LONG = 64
+# Flat rows may come in any number, as points do. These few numbers are likely a batch size.
+_USUAL_SIZES = [m * 2**k for m in (2, 3) for k in range(20)]
+_USUAL_SIZES += [m * 10**k for m in (1, 2, 5) for k in range(2, 7)]
+# For narrower rows, the choice would cost small batches more than it could save large ones.
+_WIDE = 128
 _CONVOLUTIONS = ("Conv2D", "DepthwiseConv2dNative")
 _AFTER_CONVOLUTION = ("BiasAdd", "Identity")
 
@@ -89,6 +95,33 @@ _XLA_UNKNOWN = KernelRunner(SumMethod(xla=True))
 _OUTLINED = dataclasses.replace(OPS, inline=False)
 
 
+@dataclasses.dataclass(frozen=True)
+class _ByBatchSize(KernelRunner):
+    """Compiles for a usual batch size, and runs plain ops for any other number of rows."""
+
+    values_in_row: int = 1
+
+    def __call__(self, kernel: Kernel, x: tf.Tensor, *rest: Nest) -> Nest:
+        plain = KernelRunner(self.method)
+        if len(_compiled) >= MOST_COMPILED:
+            return plain(kernel, x, *rest)
+        sizes = [rows * self.values_in_row for rows in _USUAL_SIZES]
+        worth_it = tf.constant([size for size in sizes if size >= 4 * _SMALL], tf.int64)
+        results = []
+
+        def branch(runner: KernelRunner) -> list[tf.Tensor]:
+            results.append(runner(kernel, x, *rest))
+            return _tracing.tensors_in(results[-1])
+
+        with tf_internals.without_tapes():
+            chosen = tf.cond(
+                tf.reduce_any(tf.equal(tf.size(x, tf.int64), worth_it)),
+                functools.partial(branch, XLA_CPU),
+                functools.partial(branch, plain),
+            )
+        return _tracing.filled(results[0], map(tf.stop_gradient, tf.nest.flatten(chosen)))
+
+
 _xla_enabled = True
 
 
@@ -141,7 +174,7 @@ def _grappler(option: str, default: bool = False) -> bool:
 
 
 def choose(inputs: tf.Tensor, axis: int) -> KernelRunner:
-    """Chooses while tracing, so a step has no condition for which the host would wait."""
+    """Chooses while tracing, so a step on a GPU has no condition for which the host would wait."""
     device = device_type(inputs)
     fast, smallest = (XLA_CPU, _SMALL) if device == "CPU" else (XLA_GPU, 1)
     plain = _OUTLINED if _grappler("auto_mixed_precision") else OPS
@@ -149,10 +182,14 @@ def choose(inputs: tf.Tensor, axis: int) -> KernelRunner:
         # A nested compiled function would silently read a dynamic slice past its end.
         known = inputs.shape.is_fully_defined()
         return dataclasses.replace(fast, jit=False) if known else _XLA_UNKNOWN
-    if not _may_compile(device) or not _recurs(inputs.shape, axis):
+    if not _may_compile(device) or not inputs.shape[1:].is_fully_defined():
         return plain
-    batch = _USUAL_BATCH if inputs.shape[0] is None else inputs.shape[0]
-    return fast if batch * inputs.shape[1:].num_elements() >= smallest else plain
+    in_row, batch = inputs.shape[1:].num_elements(), inputs.shape[0]
+    if _recurs(inputs.shape, axis) and (batch or _USUAL_BATCH) * in_row >= smallest and batch != 0:
+        return fast
+    if batch is None and in_row >= _WIDE and device == "CPU" and plain is OPS:
+        return _ByBatchSize(SumMethod(xla=False, stacks=True), values_in_row=in_row)
+    return plain
 
 
 def _may_compile(device: str) -> bool:
@@ -164,8 +201,6 @@ def _may_compile(device: str) -> bool:
 
 def _recurs(shape: tf.TensorShape, axis: int) -> bool:
     """Whether a run is likely to bring only a few shapes like this one."""
-    if not shape[1:].is_fully_defined():
-        return False
     positions = [size for place, size in enumerate(shape) if place not in (0, axis)]
     if tf.executing_eagerly():
         # Eager shapes all look fixed. Those that vary are seldom square images or a power of 2.

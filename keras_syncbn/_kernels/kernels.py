@@ -106,7 +106,7 @@ def forward(
         estimate = sources.with_memory(estimate, by.memory)
     scaling = Scaling.of(estimate, by.epsilon, by.renorm, remembers=by.memory is not None)
     y = _outputs(x, scaling, by.gamma, by.beta) if with_output else None
-    return y, scaling.stack() if method.xla else scaling, report(parts.merged())
+    return y, scaling.stack() if method.xla or method.stacks else scaling, report(parts.merged())
 
 
 def outputs(method: SumMethod, x: tf.Tensor, affine: Affine, tail: Tail | None) -> tf.Tensor:

@@ -33,6 +33,7 @@ class SumMethod:
     xla: bool
     two_sums: Callable[..., Pair] = summation.one_by_one
     samples: bool = False  # whether to try a sample's mean as the origin, which saves a pass
+    stacks: bool = False  # whether plain ops return their scaling as one tensor, as XLA does
 
 
 class Sums(NamedTuple):

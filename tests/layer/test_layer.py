@@ -39,6 +39,19 @@ def test_every_engine_matches_the_reference(monkeypatch, engine, axis, policy, m
     )
 
 
+def test_flat_rows_are_right_whether_their_number_is_compiled_or_not():
+    layer = keras.Sequential([keras.Input((128,)), ksb.BatchNormReplica()]).layers[0]
+    spec = tf.TensorSpec((None, 128))
+    function = tf.function(lambda x, dy: differentiate(layer, x, dy), input_signature=[spec] * 2)
+    for batch in (513, 512, 0):
+        x, dy = h.pieces([(batch, 128)] * 2)
+        found = function(x, dy)
+        if batch:
+            h.assert_close(flatten(found), reference.normalize(x, dy, 1, 0))
+    kinds = {op.type for op in function.get_concrete_function().graph.get_operations()}
+    assert "StatelessIf" in kinds and found[0].shape == (0, 128)
+
+
 def test_one_trace_serves_round_odd_and_empty_batches():
     layer = make((None, 256, 3))
     spec = tf.TensorSpec((None, 256, 3))
@@ -57,12 +70,13 @@ def test_one_trace_serves_round_odd_and_empty_batches():
     [
         ((None, 8, 8, 16), [(n, 8, 8, 16) for n in (32, 31)], True),
         ((None, 64, 16), [(3, 64, 16)], True),
-        ((None, 16, 64), [(256, 16, 64)], False),
-        ((None, 1024), [(n, 1024) for n in (256, 257)], False),
+        ((None, 16, 64), [(250, 16, 64)], False),
+        ((None, 1024), [(n, 1024) for n in (8, 257)], False),
+        ((None, 1024), [(n, 1024) for n in (100, 256)], True),
         ((4, None, 64), [(4, n, 64) for n in (128, 129)], False),
     ],
 )
-def test_images_and_sequences_are_compiled_but_not_points_or_tokens(
+def test_images_sequences_and_usual_batches_are_compiled_but_not_points_or_tokens(
     monkeypatch, spec, shapes, compiled
 ):
     # An engine that doubles the gradient of beta shows which calls it served.
