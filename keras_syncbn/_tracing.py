@@ -43,7 +43,7 @@ def trace(
     # It is traced outside the caller's graph, whose device would otherwise be written into it.
     with tf.init_scope():
         concrete = traced.get_concrete_function(*tensors_in(signature))
-    return lambda *arguments: filled(template, concrete(*tensors_in(arguments)))
+    return lambda *arguments: filled(template, tf_internals.call(concrete, tensors_in(arguments)))
 
 
 plain_trace = functools.lru_cache(maxsize=MOST_PLAIN)(trace)

@@ -43,6 +43,11 @@ def _register_xla_kernels() -> None:
         tf.function(tf.negative, jit_compile=True, autograph=False)(tf.zeros(()))
 
 
+def call(traced: Any, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
+    """Calls a concrete function on tensors that are known to fit, which is a quarter faster."""
+    return traced._call_flat(tensors, traced.captured_inputs)
+
+
 def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
     """Returns the function with its `if` and `for` converted."""
     return tf.__internal__.autograph.tf_convert(function, enabling_autograph())

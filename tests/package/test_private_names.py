@@ -71,6 +71,7 @@ def stock_objects():
     yield custom, "_add_control_inputs _is_stateful _update_input"
     yield traced.graph, "_add_function_recursive _create_op_internal _functions _get_function"
     yield traced.graph, "_add_scope_exit_callback"
+    yield traced, "_call_flat"
     yield cond_v2, "_grad_fn"
     chooses = tf.function(lambda x: tf.cond(x, lambda: x, lambda: x)).get_concrete_function(
         tf.constant(True)
