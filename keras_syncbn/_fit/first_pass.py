@@ -128,7 +128,8 @@ class FirstPass:
     def _solve_on_all(self, joined: Nest) -> Nest:
         @tf.autograph.experimental.do_not_convert
         def solve(records: list[Nest]) -> list[Nest]:
-            with _compat.models.autograph_as_in_fit():
+            # A loss's name may begin with an underscore, but an outermost scope's may not.
+            with _compat.models.autograph_as_in_fit(), tf.name_scope("whole_batch"):
                 return [need.solve(record) for need, record in zip(self._needs, records)]
 
         return self._strategy.run(solve, (joined,))
