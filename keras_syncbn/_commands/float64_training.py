@@ -56,13 +56,13 @@ class Reference:
         self._forward: Any = 0.0
         self._backward: Any = 0.0
 
-    def update(self, images: np.ndarray, targets: np.ndarray) -> None:
+    def update(self, images: np.ndarray, targets: np.ndarray, learns: bool) -> None:
         x, wanted = (a.reshape(-1, a.shape[-1]).astype(np.float64) for a in (images, targets))
         self.statistics.update(x @ self.weights[0])
         parts = self._steps * self._groups
         gradients = list(map(self._gradients, np.split(x, parts), np.split(wanted, parts)))
         for weight, each in zip(self.weights, zip(*gradients)):
-            weight -= LEARNING_RATE * np.mean(each, 0)
+            weight -= learns * LEARNING_RATE * np.mean(each, 0)
 
     def _gradients(self, x: np.ndarray, wanted: np.ndarray) -> list[np.ndarray]:
         kernel, gamma, beta = self.weights

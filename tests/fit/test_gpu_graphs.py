@@ -5,8 +5,10 @@ import contextlib
 import pytest
 import tensorflow as tf
 from tensorflow.python.distribute import mirrored_run, mirrored_strategy
+from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
 
 import keras_syncbn as ksb
+from keras_syncbn import _collectives
 from keras_syncbn._compat import tf_internals
 from keras_syncbn._kernels import dispatch
 from tests.helpers import harness as h
@@ -14,19 +16,20 @@ from tests.helpers import virtual_gpus
 from tests.helpers.harness import keras
 
 layers = keras.layers
-# These are the rows of the README's table.
 ROWS = {
     "default": {},
     "synchronized": {"synchronized": True},
     "accumulated": {"accumulated": True},
     "call": {"updates": "call"},
-} | {"recompute": {"recompute": True}}
+    "recompute": {"recompute": True},
+}
 
 
 @pytest.fixture(autouse=True)
 def _as_for_gpus(monkeypatch):
     for module in (mirrored_run, mirrored_strategy):
         monkeypatch.setattr(module, "_is_gpu_device", lambda device: True)
+    monkeypatch.setattr(_collectives, "share_memory", lambda: False)
     monkeypatch.setattr(dispatch, "device_type", lambda _: "GPU")
     monkeypatch.setattr(tf.test, "is_built_with_gpu_support", lambda: True)
 
@@ -74,6 +77,36 @@ def test_no_wait_grows_with_the_layers(row, gpus):
     )
     assert not without_kernel
     assert deep.total() <= shallow.total(), deep - shallow
+
+
+class WithTeacher(keras.layers.Layer):
+    def __init__(self):
+        super().__init__()
+        self.teacher = layers.BatchNormalization()
+
+    def call(self, x, training=None):
+        return x + tf.stop_gradient(self.teacher(x, training=training))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("gpus", [1, 2])
+def test_pieces_a_loss_in_two_passes_and_a_teacher_have_their_kernels(monkeypatch, gpus):
+    with virtual_gpus.strategy(gpus).scope():
+        model = keras.Sequential([network(1, points=True), WithTeacher()])
+        ksb.prepare(model, micro_batch_size=2, accumulated=True)
+        model.compile(h.SGD(), lambda y, p: tf.reduce_sum(y * p) / tf.reduce_sum(p**2))
+    run, ran = ConcreteFunction._call_flat, {}
+
+    def noting(function, *arguments, **named):
+        ran.setdefault(function, tf.executing_eagerly())
+        return run(function, *arguments, **named)
+
+    monkeypatch.setattr(ConcreteFunction, "_call_flat", noting)
+    model.fit(tf.ones((7, 6, 5, 4)), tf.ones((7, 4)), verbose=0)
+    graphs = [virtual_gpus.optimized(f) for f, is_outermost in ran.items() if is_outermost]
+    on_gpus = [graph for graph in graphs if any("GPU" in node.device for node in graph.node)]
+    # These are the first pass, the loss, a piece and the update.
+    assert len(on_gpus) >= 4 and not any(virtual_gpus.faults(graph)[0] for graph in on_gpus)
 
 
 def test_a_wait_and_a_missing_kernel_are_seen():
