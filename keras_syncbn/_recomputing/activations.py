@@ -181,9 +181,22 @@ def _is_numeric(tensor: tf.Tensor) -> bool:
     return tensor.dtype.is_floating or tensor.dtype.is_integer or tensor.dtype.is_bool
 
 
-def _known(tensor: tf.Tensor) -> int:
-    return 1 if tensor.shape.rank is None else math.prod(size or 1 for size in tensor.shape)
+def _sizes(tensor: tf.Tensor | tf.TensorSpec) -> list[int | None]:
+    """A view that has lost the size of its last axis, as in `tensordot`, has that of its source."""
+    sizes = [None] if tensor.shape.rank is None else tensor.shape.as_list()
+    if (
+        isinstance(tensor, tf.Tensor)
+        and sizes[1:]
+        and sizes[-1] is None
+        and viewed(tensor) is not None
+    ):
+        sizes[-1] = (_sizes(storage(tensor)) or [None])[-1]
+    return sizes
 
 
-def _unknown_axes(tensor: tf.Tensor) -> int:
-    return 1 if tensor.shape.rank is None else tensor.shape.as_list().count(None)
+def _known(tensor: tf.Tensor | tf.TensorSpec) -> int:
+    return math.prod(size or 1 for size in _sizes(tensor))
+
+
+def _unknown_axes(tensor: tf.Tensor | tf.TensorSpec) -> int:
+    return _sizes(tensor).count(None)

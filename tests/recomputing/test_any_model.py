@@ -7,6 +7,7 @@ import pytest
 import tensorflow as tf
 
 import keras_syncbn as ksb
+from keras_syncbn._recomputing import cuts
 from tests.helpers import harness as h
 from tests.helpers.harness import keras
 from tests.helpers.recomputed import copied
@@ -206,10 +207,19 @@ def test_a_clone_keeps_the_options_of_the_model(is_sequential):
     assert "MatMul" in kinds()
 
 
-def test_unknown_sizes_in_the_gradient_of_a_loss_do_not_hide_the_activations():
+def test_unknown_sizes_do_not_hide_the_activations(monkeypatch):
+    sizes, choose = [], cuts.choose
+
+    def noting(forward):
+        sizes.extend(
+            a.size for key, a in forward.activations.items() if key.deref().op.type == "Tanh"
+        )
+        return choose(forward)
+
+    monkeypatch.setattr(cuts, "choose", noting)
     model = keras.Sequential([keras.Input((32, 32, WIDTH)), *dense(6), layers.Dense(1, "sigmoid")])
     ksb.prepare(model, recompute=True).compile("sgd", "binary_crossentropy")
     specs = tf.TensorSpec(model.input_shape), tf.TensorSpec(model.output_shape)
     with copied() as kinds:
         tf.function(model.train_step).get_concrete_function(specs)
-    assert "Tanh" in kinds()
+    assert "Tanh" in kinds() and len(set(sizes)) == 1
