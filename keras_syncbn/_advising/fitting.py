@@ -68,6 +68,9 @@ class Line:
                     break
                 rows = min(2 * rows, target)
                 continue
+            if target <= _GROWTH * rows and self.total_at(target) <= _MOST_EXCESS * budget:
+                rows = target  # A line may be off by that much, and the whole batch is best.
+                continue
             most = self.rows_within(budget)
             if len(self._below_last()) > 1 and most < min(target, _WORTH_A_TRIAL * rows):
                 break
