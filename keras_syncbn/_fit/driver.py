@@ -192,7 +192,9 @@ def _has_memory(model: Model) -> bool:
 def traced(model: Model, function: Callable[..., Nest], **options: Any) -> Any:
     if model.run_eagerly:
         return function
-    return tf.function(function, autograph=False, reduce_retracing=True, **options)
+    # TensorFlow would add up the traces of all models that share this code, and warn of retracing.
+    own = functools.partial(function)
+    return tf.function(own, autograph=False, reduce_retracing=True, **options)
 
 
 def _trace_for(function: Any, argument: Any) -> Callable[[Any], Nest]:
