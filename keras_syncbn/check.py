@@ -72,13 +72,18 @@ class Result(NamedTuple):
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("python -m keras_syncbn.check", description=__doc__)
-    devices.add_replicas_flag(parser, fewest_gpus=1)
+    parser.add_argument(
+        "--replicas",
+        type=int,
+        default=len(tf.config.list_physical_devices("GPU")) or 2,
+        help="default: all GPUs, or 2 virtual CPUs if there are none",
+    )
     replicas = parser.parse_args(arguments).replicas
     if replicas < 1:
         parser.error("--replicas must be positive")
     # TensorFloat-32 keeps only three digits of a convolution, which would hide a fault.
     tf.config.experimental.enable_tensor_float_32_execution(False)
-    return report(devices.make_strategy(replicas, fewest_gpus=1), MODES)
+    return report(devices.make_strategy(replicas), MODES)
 
 
 def report(strategy: tf.distribute.Strategy, modes: Sequence[Mode]) -> int:

@@ -1,6 +1,5 @@
 """The devices on which a command runs."""
 
-import argparse
 import contextlib
 import os
 import tempfile
@@ -9,20 +8,10 @@ from collections.abc import Iterator
 import tensorflow as tf
 
 
-def add_replicas_flag(parser: argparse.ArgumentParser, fewest_gpus: int) -> None:
-    gpus = len(tf.config.list_physical_devices("GPU"))
-    parser.add_argument(
-        "--replicas",
-        type=int,
-        default=gpus if gpus >= fewest_gpus else 2,
-        help=f"default: all GPUs if there are at least {fewest_gpus}, else 2 virtual CPUs",
-    )
-
-
-def make_strategy(replicas: int, fewest_gpus: int) -> tf.distribute.Strategy:
+def make_strategy(replicas: int) -> tf.distribute.Strategy:
     """Uses GPUs if there are enough, and else virtual CPUs. TensorFlow must not have started."""
     tf.get_logger().setLevel("ERROR")
-    on_gpus = len(tf.config.list_physical_devices("GPU")) >= max(replicas, fewest_gpus)
+    on_gpus = len(tf.config.list_physical_devices("GPU")) >= replicas
     if not on_gpus:
         (cpu,) = tf.config.list_physical_devices("CPU")
         devices = [tf.config.LogicalDeviceConfiguration()] * replicas

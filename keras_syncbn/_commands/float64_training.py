@@ -1,4 +1,4 @@
-"""What the commands compare with, in float64 NumPy. It shares no code with the layer.
+"""What `check` compares with, in float64 NumPy. It shares no code with the layer.
 
 The check's network is a 1 x 1 convolution, batch normalization, swish and a few tanh layers. It is
 trained by SGD on the mean squared error. So every pixel is one row here.
@@ -21,7 +21,6 @@ class TrueStatistics:
     """A layer's moving statistics in float64, as whole batches give them."""
 
     momentum: float
-    unbiased: bool = True
     warms_up: bool = False
     updates: int = 0
     mean: Any = 0.0
@@ -29,7 +28,7 @@ class TrueStatistics:
 
     def update(self, values: np.ndarray) -> None:
         """Takes one batch, with a column for each channel."""
-        variance = values.var(0, ddof=int(self.unbiased))
+        variance = values.var(0, ddof=1)
         momentum = min(self.momentum, self.updates / (self.updates + 9) if self.warms_up else 1)
         self.mean = momentum * self.mean + (1 - momentum) * values.mean(0)
         self.variance = momentum * self.variance + (1 - momentum) * variance

@@ -100,30 +100,27 @@ def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_demo_shows_the_difference():
-    # It makes virtual devices after importing the package, so the import starts none.
-    printed = h.run_python("-m", "keras_syncbn.demo", "--epochs=3", "--accumulate=2")
-    assert "accumulated=True)" in printed
-    accuracy, memory, mean, variance = (
+def test_the_demo_keeps_the_accuracy_in_less_memory():
+    printed = h.run_python("-m", "keras_syncbn.demo")
+    assert "recompute=True)" in printed and "Equal:" in printed and "Warning" not in printed
+    stock, ours = (
         [float(cell.rstrip("%")) for cell in line.split()[-2:]]
-        for line in printed.splitlines()[-4:]
+        for line in printed.splitlines()[-4:-2]
     )
-    large = float(re.search(r"not split, it reaches (\S+)%", printed).group(1))
-    assert accuracy[1] - accuracy[0] > (large - accuracy[0]) / 2 > 3
-    assert memory[0] > memory[1] * 2
-    assert max(mean[1], variance[1]) < 1e-5
-    # Keras 2 averages the replicas' statistics, so only its variance is off.
-    assert min(mean[0], variance[0]) > 1e-2 if h.KERAS_3 else mean[0] < 1e-5 < 1e-4 < variance[0]
+    assert ours[0] > max(stock[0] - 2, 80) and ours[1] < 24 < stock[1]
 
 
 @pytest.mark.slow
 @h.keras_3_only
-def test_the_readme_shows_what_its_code_prints(capsys):
-    code, shown = re.findall(
-        r"^```\w+\n(.*?)^```", (h.ROOT / "README.md").read_text(), re.DOTALL | re.MULTILINE
-    )
-    exec(code, {})
-    printed = capsys.readouterr().out
-    assert printed.splitlines()[:-1] == shown.splitlines()[:-1]
-    accuracies = [int(re.search(r"(\d+)%", text).group(1)) for text in (printed, shown)]
-    assert accuracies[0] == pytest.approx(accuracies[1], abs=3)
+@pytest.mark.parametrize("example", [0, 1])
+def test_the_readme_shows_what_its_code_prints(example):
+    def words(text):
+        """Megabytes, rounding errors and the accuracy vary a little."""
+        return re.sub(r"(need|about|by|accuracy:) [\d.e-]+", r"\1", " ".join(text.split()))
+
+    blocks = re.findall(r"^```\w+\n(.*?)^```", (h.ROOT / "README.md").read_text(), re.S | re.M)
+    code, shown = blocks[2 * example : 2 * example + 2]
+    printed = h.run_python("-c", code)
+    assert words(shown) in words(printed)
+    accuracies = [list(map(int, re.findall(r"(\d+)%", text))) for text in (printed, shown)]
+    assert accuracies[0] == pytest.approx(accuracies[1], abs=4)
