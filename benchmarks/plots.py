@@ -9,12 +9,23 @@ from matplotlib import pyplot
 DOCS = Path(__file__).parent.parent / "docs"
 COLOURS = {
     "one large batch": "#8c8c8c",
-    "stock": "#d55e00",
     "stock accumulation": "#d55e00",
     "accumulated=True": "#0072b2",
     "GroupNormalization": "#009e73",
     "recompute=True": "#004a75",
     "renorm=True": "#cc79a7",
+    "pieces, accumulated=True": "#0072b2",
+}
+MARKERS = {
+    "one large batch": "s",
+    "stock accumulation": "v",
+    "recompute=True": "o",
+    "pieces, accumulated=True": "D",
+}
+LABELS = {
+    "one large batch": "stock, whole batch",
+    "recompute=True": "ours, recomputed",
+    "pieces, accumulated=True": "ours, in pieces",
 }
 
 
@@ -54,27 +65,19 @@ def read_table(first_heading, label):
 
 
 def draw_result(path):
-    figure, (left, right) = pyplot.subplots(1, 2, figsize=(10, 3.6), layout="constrained")
-    peaks = read_rows("performance.md", "recomputed network")
-    for shift, column, method in ((-0.2, "stock MB", "stock"), (0.2, "ours MB", "recompute=True")):
-        sizes = [float(row[column]) for row in peaks]
-        left.bar_label(
-            left.bar(np.arange(len(peaks)) + shift, sizes, 0.4, label=method, color=COLOURS[method])
-        )
-    left.set_xticks(range(len(peaks)), [row["recomputed network"] for row in peaks])
-    left.set(
-        title="The same batch of 16, with the same result", ylabel="peak of a step's tensors, MB"
-    )
-    left.legend(frameon=False)
-    for row in read_rows("study.md", "Dice loss")[1:]:
-        mean, deviation = map(float, row["test Dice"].split("±"))
-        name = f"{row['Dice loss']}\n{row['K × rows']} rows\n{row['peak MB']} MB"
-        right.bar_label(
-            right.bar(name, mean, yerr=deviation, color=COLOURS[row["Dice loss"]]), fmt="%.0f"
-        )
-    right.set(title="A U-Net in about the same memory", ylabel="test Dice, %", ylim=(0, 105))
-    for axis in (left, right):
+    rows = read_rows("study.md", "task")
+    tasks = list(dict.fromkeys(row["task"] for row in rows))
+    figure, axes = pyplot.subplots(1, len(tasks), figsize=(10, 3.8), layout="constrained")
+    for axis, task in zip(axes, tasks):
+        for row in (row for row in rows if row["task"] == task and row["way"] in MARKERS):
+            mean, deviation = map(float, row["score"].split("±"))
+            way, style = row["way"], {"markersize": 9, "capsize": 3, "linestyle": ""}
+            style |= {"marker": MARKERS[way], "color": COLOURS[way], "label": LABELS.get(way, way)}
+            axis.errorbar(float(row["peak MB"]), mean, deviation, **style)
+        axis.set(title=task, xlabel="peak of a step's tensors, MB", ylabel="test score, %")
+        axis.set_xlim(left=0)
         axis.spines[["top", "right"]].set_visible(False)
+        axis.legend(frameon=False, loc="lower right", fontsize=9)
     figure.savefig(path, dpi=110)
 
 
