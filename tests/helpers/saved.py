@@ -1,8 +1,8 @@
 """A run that is stopped in the middle of an update, and the files that it leaves.
 
-`python -m tests.helpers.saved DIRECTORY` writes them for `start_prepared`. That is how
-`tests/fixtures/0.3.0` was made, with the oldest version of each Keras. Those of 0.2.0 come from
-`start_with_every_mode`, and those of 0.1.1 from `start`. No fixture is ever written again.
+`python -m tests.helpers.saved DIRECTORY` writes them for `start_in_pieces`. That is how
+`tests/fixtures/0.4.0` was made, with the oldest version of each Keras. `test_saving.py` lists the
+function behind each earlier release's. No fixture is ever written again.
 """
 
 import sys
@@ -42,7 +42,7 @@ def start_with_every_mode(replicas):
     return model
 
 
-def start_prepared(replicas):
+def start_prepared(replicas, **options):
     with h.scope(replicas):
         stack = [keras.Input((3,))]
         for seed in range(4):
@@ -50,9 +50,13 @@ def start_prepared(replicas):
                 2, use_bias=False, kernel_initializer=keras.initializers.GlorotUniform(seed)
             )
             stack += [dense, keras.layers.BatchNormalization(), keras.layers.Activation("swish")]
-        model = ksb.prepare(keras.Sequential(stack), recompute=h.KERAS_3)
+        model = ksb.prepare(keras.Sequential(stack), recompute=h.KERAS_3, **options)
         model.compile(keras.optimizers.SGD(0.1, momentum=0.5), ksb.WholeBatchLoss("mse"))
     return model
+
+
+def start_in_pieces(replicas):
+    return start_prepared(replicas, micro_batch_size=3, accumulated=True)
 
 
 def train(model, batches):
@@ -91,6 +95,6 @@ def read_files(directory, kind, replicas, start=start):
 if __name__ == "__main__":
     directory = Path(sys.argv[1])
     directory.mkdir(parents=True)
-    model = train(start_prepared(0), BATCHES[:STOP])
+    model = train(start_in_pieces(0), BATCHES[:STOP])
     write_files(model, directory)
     np.savez(directory / "final.npz", *train(model, BATCHES[STOP:]).get_weights())
