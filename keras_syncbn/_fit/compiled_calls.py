@@ -2,6 +2,7 @@
 
 A whole step cannot be compiled, because its optimizer communicates. A call can, because our
 default layer does not communicate. TensorFlow then compiles its gradient too.
+The plain call runs instead if XLA lacks one of the traced ops, or if the replicas communicate.
 """
 
 import contextlib

@@ -3,6 +3,7 @@
 No graph is rewired. A call's output carries a note, from which the activation computes its result
 straight from the call's input. The output still exists for whoever else reads it, and TensorFlow
 drops it if nobody does. The activation's gradient carries such a note back to the call.
+On a CPU, XLA still keeps that gradient in a temporary buffer, because two passes use it.
 """
 
 import dataclasses

@@ -1,4 +1,8 @@
-"""Chooses whether a loss in a wrapped model's step gets all replicas' rows, or just its own."""
+"""Chooses whether a loss in a wrapped model's step gets all replicas' rows, or just its own.
+
+Keras's own losses are known by their functions. Any other is traced in a graph that never runs, to
+see whether it communicates or asks for the number of replicas.
+"""
 
 import enum
 

@@ -1,7 +1,8 @@
 """Makes the backward pass of a traced step read fresh copies of the activations that are dropped.
 
 Only ops without state are copied, on the inputs that they had, so every value comes out the same
-up to rounding. No layer is called again.
+up to rounding. No layer is called again. The copies wait for the gradient that reaches their
+segment. A layer's moments are small and are kept, so the copies take no sums.
 """
 
 import bisect

@@ -1,4 +1,9 @@
-"""Notes where a model's forward pass starts, and rewrites the graph once it is traced."""
+"""Notes where a model's forward pass starts, and rewrites the graph once it is traced.
+
+A call of the model, or of a layer that its `train_step` calls, marks its start and its end, and
+notes the tensors that it hands out. The gradient of a branch is a graph of its own, and is
+rewritten as it is traced.
+"""
 
 import collections
 import contextlib
