@@ -86,7 +86,7 @@ CASES = {
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*does not support masking")
-@pytest.mark.filterwarnings("ignore:Model .penalized. has `recompute=True`, but saves little")
+@pytest.mark.filterwarnings("ignore:Model .penalized.* has `recompute=True`, but saves little")
 @pytest.mark.parametrize("case", CASES)
 def test_fit_gives_the_same_variables_and_logs(case):
     make, options = CASES[case][0], dict(CASES[case][1])
