@@ -13,6 +13,7 @@ from keras_syncbn._compat import (
     files,
     graphs,
     one_device,
+    onednn,
     process_state,
     pruning,
     replica_threads,

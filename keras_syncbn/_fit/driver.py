@@ -128,7 +128,10 @@ class Driver:
             if self._is_compiled and not self._model.run_eagerly:
                 # With one replica nothing is communicated, so XLA can compile the whole step.
                 stack.enter_context(tf_internals.keeping_merge_calls(self._strategy))
-            return self._strategy.run(self._on_replica, (data,))
+            returned = self._strategy.run(self._on_replica, (data,))
+        if self._strategy.num_replicas_in_sync > 1:
+            _compat.onednn.allow_empty_replicas()
+        return returned
 
     @tf.autograph.experimental.do_not_convert
     def _on_replica(self, data: Nest) -> Nest:
