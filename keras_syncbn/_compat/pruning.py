@@ -126,7 +126,8 @@ def written_by(traced: Any, operations: Iterable[tf.Operation]) -> list[tf.Tenso
 
 def _dtype_of(handle: tf.Tensor) -> tf.DType | None:
     """Returns None for a resource that is no variable, such as a table."""
-    held = resource_variable_ops.get_eager_safe_handle_data(handle).shape_and_type
+    data = resource_variable_ops.get_eager_safe_handle_data(handle)
+    held = data.shape_and_type if data else []
     return tf.as_dtype(held[0].dtype) if len(held) == 1 else None
 
 

@@ -252,3 +252,12 @@ def test_another_axis_of_the_same_length_is_not_taken_for_the_rows(shape):
 
     attend.get_concrete_function(tf.TensorSpec(shape))
     assert found == [False] * 3
+
+
+@pytest.mark.parametrize("eagerly", [False, True])
+def test_a_lookup_table_before_the_loss(eagerly):
+    def build():
+        lookup = layers.IntegerLookup(vocabulary=[0, 1, 2], output_mode="one_hot")
+        return keras.Sequential([keras.Input((1,), dtype="int64"), lookup, dense()])
+
+    assert_as_stock(4, build, dice, data=(np.arange(13)[:, None] % 4, Y), run_eagerly=eagerly)
