@@ -35,6 +35,11 @@ _WORTH_A_TRIAL = 1.7
 _LEVEL = 1.1
 # Without recomputing, a prepared model takes at most this many times the rows of a stock one.
 _MOST_GAIN = 2.5
+_OF_LOSS = (
+    " The loss's arguments are held for the whole batch too. A loss that treats each row alone "
+    "does not need that: compile one of Keras's own, or give `prepare` a `micro_batch_size` with "
+    "`loss_splits=True`."
+)
 
 
 class Peak(NamedTuple):
@@ -152,6 +157,7 @@ class Fitter:
                 "TF_CPU_ALLOCATOR_USE_BFC=true before TensorFlow runs its first op."
             ) from error
         self._per_row = 0.0
+        self._holds_whole_loss = False  # in the latest trials
 
     def first_that_fits(self) -> tuple[Config, float]:
         """Returns the options, which have yet to be confirmed, and the MB that stock Keras needs.
@@ -193,7 +199,7 @@ class Fitter:
                     f"Not even one row at a time fits `memory_mb={self._budget:g}`. That needs "
                     f"about {needed:.1f} MB, of which the weights, the optimizer and the batch "
                     f"take {peak.held:.1f}. Allow more memory, or use a smaller model, input or "
-                    "batch."
+                    f"batch.{_OF_LOSS * self._holds_whole_loss}"
                 )
             if size is None and "recompute" not in options:
                 options = options | {"recompute": True}
@@ -235,6 +241,7 @@ class Fitter:
             return Peak(held, self._peak_of(lambda: steps(batch)))
 
         yield measure
+        self._holds_whole_loss = getattr(model.train_function, "takes_whole_loss", False)
         # Keras's objects refer to each other, and the next trial needs their memory.
         model = steps = None  # type: ignore[assignment]
         gc.collect()

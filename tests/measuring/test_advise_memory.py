@@ -12,17 +12,17 @@ from tests.helpers.harness import keras
 X = np.random.default_rng(0).normal(size=(64, 32, 32, 4)).astype("float32")
 
 
-def build():
+def build(loss):
     stack = [keras.layers.Dense(32, "tanh") for _ in range(8)]
     last = keras.layers.GlobalAveragePooling2D(), keras.layers.BatchNormalization()
     model = keras.Sequential([keras.Input(X.shape[1:]), *stack, *last])
-    model.compile("sgd", "mse")
+    model.compile("sgd", loss)
     return model
 
 
-def advised(budget):
+def advised(budget, loss="mse"):
     data = X, np.zeros((64, 32))
-    return ksb.advise(build, data, batch_size=64, memory_mb=budget, verbose=0)
+    return ksb.advise(lambda: build(loss), data, batch_size=64, memory_mb=budget, verbose=0)
 
 
 def work():
@@ -33,8 +33,10 @@ def work():
     assert 4 < advice.peak_mb <= 8 and max(peaks) < 12, (advice, peaks)
     assert "where stock Keras needs about" in " ".join(str(advice).split())
     assert advised(500).options == {} and not dispatch._compiled
-    with pytest.raises(ValueError, match=r"Not even one row.*needs about"):
+    with pytest.raises(ValueError, match=r"Not even one row.*needs about.*batch\.$"):
         advised(1)
+    with pytest.raises(ValueError, match=r"Not even one row.*`loss_splits=True`"):
+        advised(1, lambda y_true, y_pred: (y_true - y_pred) ** 2)
 
 
 @pytest.mark.slow
