@@ -1,6 +1,7 @@
 """Cuts each replica's rows of a batch into the same number of pieces."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,14 +14,19 @@ from keras_syncbn._compat import Nest
 class Cut:
     """The pieces of one batch, whose tensors are eager.
 
+    Each replica takes runs of `size` rows, and gets empty pieces once it has run out. Some ops
+    fail without rows. So if `may_shift`, such a replica keeps one back for each later piece.
+
     Attributes:
-        count: The number of pieces. A replica that has run out of rows gets empty ones.
+        count: The number of pieces.
         own_rows: For each of this worker's replicas, the rows in each of its pieces.
         rows: The rows in each piece, over all replicas.
     """
 
-    def __init__(self, strategy: tf.distribute.Strategy, batch: Nest, size: int) -> None:
-        self._strategy, self._size = strategy, size
+    def __init__(
+        self, strategy: tf.distribute.Strategy, batch: Nest, size: int, may_shift: bool
+    ) -> None:
+        self._strategy = strategy
         self._shards = [tf.nest.map_structure(_as_tensor, each) for each in shards(strategy, batch)]
         counts = [_rows.known_counts(shard) for shard in self._shards]
         own = [min(each, default=0) if len(each) < 2 else -1 for each in counts]
@@ -32,16 +38,37 @@ class Cut:
                 "one row for each of the batch's, or pass `micro_batch_size=None`."
             )
         self.count = max(1, -(-max(every) // size))
-        starts = size * np.arange(self.count)
-        self.own_rows = [np.clip(rows - starts, 0, size).tolist() for rows in own]
-        self.rows = np.clip(every[:, None] - starts, 0, size).sum(0).tolist()
+
+        def starts(rows: int) -> np.ndarray:
+            numbers = np.arange(self.count + 1)
+            kept_back = self.count - numbers if may_shift and rows >= self.count else 0
+            return np.minimum(size * numbers, rows - kept_back)
+
+        self._starts = [starts(rows).tolist() for rows in own]
+        self.own_rows = np.diff(self._starts).tolist()
+        self.rows = np.diff([starts(rows) for rows in every]).sum(0).tolist()
 
     def piece(self, number: int) -> Nest:
-        start = number * self._size
-        return on_each_device(
-            self._strategy,
-            lambda place: _rows.between(self._shards[place], start, start + self._size),
-        )
+        def of_replica(place: int) -> Nest:
+            return _rows.between(self._shards[place], *self._starts[place][number : number + 2])
+
+        return on_each_device(self._strategy, of_replica)
+
+    @contextlib.contextmanager
+    def explaining_errors(self) -> Iterator[None]:
+        """Adds the likely cause to an op's error, if a piece is empty."""
+        try:
+            yield
+        except tf.errors.InvalidArgumentError as error:
+            if all(map(all, self.own_rows)):
+                raise
+            raise tf.errors.InvalidArgumentError(
+                error.node_def,
+                error.op,
+                f"{error.message}\n\nWith `micro_batch_size`, this batch gives a replica a piece "
+                "without rows. Some ops cannot take that, such as a reshape to a size of -1. If "
+                "so, give all replicas equally many rows, and drop a short last batch.",
+            ) from error
 
 
 def shards(strategy: tf.distribute.Strategy, values: Nest) -> Sequence[Nest]:

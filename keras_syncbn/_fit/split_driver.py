@@ -45,7 +45,10 @@ class SplitDriver(Driver):
         # For each logged value, this says whether it covers the earlier pieces, as a metric's does.
         self._is_running: list[bool] = []
         self._has_run = False
-        held = (layer.held_memory for layer in our_layers(model) if self._kind == "train")
+        layers = our_layers(model) if self._kind == "train" else []
+        # Without a layer that uses a piece's moments, it does not matter where the cuts lie.
+        self._normalizes = any(layer.trainable for layer in layers)
+        held = (layer.held_memory for layer in layers)
         raws = (_compat.layers.raw(each.variable) for each in held if each)
         self._memories = [copy.handle for raw in raws for copy in _compat.components(raw)]
 
@@ -75,10 +78,11 @@ class SplitDriver(Driver):
         structure = tf.nest.map_structure(lambda part: part is None, batch)
         if self._structure not in (None, structure):
             self._forget_traces()  # With sample weights, say, a loss may have other needs.
-        self._structure, cut = structure, cutting.Cut(self._strategy, batch, self._size)
+        self._structure = structure
+        cut = cutting.Cut(self._strategy, batch, self._size, may_shift=not self._normalizes)
         piece = self._pieces_of(cut, spec)
         returned = []
-        with self._all_or_nothing() as memories:
+        with self._all_or_nothing() as memories, cut.explaining_errors():
             if self._kind != "predict" and (self._kept.needs or not self._has_run):
                 self._first_pass.run(cut, piece)
             for number in range(cut.count):

@@ -9,7 +9,7 @@ from tests.helpers import harness as h
 from tests.helpers import reference
 from tests.helpers.harness import keras
 from tests.helpers.in_pieces import X, Y, assert_as_stock, dense, layers, linear, outcome, started
-from tests.helpers.trainers import descend
+from tests.helpers.trainers import descend, dice
 
 Norm = layers.BatchNormalization
 
@@ -266,3 +266,17 @@ def test_the_option_is_checked_kept_and_switched_off():
     assert model.get_config()["keras_syncbn"]["micro_batch_size"] == 2
     ksb.wrap_model(model, micro_batch_size=None)
     assert "micro_batch_size" not in model.get_config()["keras_syncbn"]
+
+
+def reflected():
+    pad = layers.Lambda(lambda x: tf.pad(x, [[0, 0], [1, 1]], "REFLECT"))
+    return linear(dense(3, seed=2), pad)
+
+
+def test_without_normalization_no_piece_is_empty_that_need_not_be():
+    assert_as_stock(2, reflected, dice, replicas=2)
+
+
+def test_an_op_that_fails_on_an_empty_piece_is_explained():
+    with pytest.raises(tf.errors.InvalidArgumentError, match="a piece without rows"):
+        started(2, reflected, replicas=2).predict(X[:1], verbose=0)
