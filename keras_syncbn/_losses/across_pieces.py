@@ -74,21 +74,22 @@ def _is_data(argument: Nest) -> bool:
 def stand_in(
     piece: _step.Piece,
     call: LossCall,
-    take_part: Callable[[LossCall], tf.Tensor],
+    take_part: Callable[[LossCall], Result],
     refuse: Callable[[str], str],
     has_rows_of_data: bool,
 ) -> Result:
     """Returns the whole batch's loss, with a gradient that is this piece's part of the whole one.
 
-    `take_part` takes the loss on all of one replica's rows, and returns a value whose sum over the
-    replicas is the whole. `refuse` makes an error's message of its cause.
+    `take_part` takes the loss on all of one replica's rows, and returns a value and counts whose
+    sums over the replicas are the whole's. `refuse` makes an error's message of its cause.
     """
     if call.loss.reduction in ("none", None):
         raise ValueError(refuse("it is not reduced. Give it a reduction"))
     tensors, pack = _taken_apart(call.arguments)
     need = _recorded(piece, call, tensors, lambda: _WholeLoss(refuse, has_rows_of_data))
     is_trained = tf_internals.tape_is_recording()
-    need.take_part = lambda whole: take_part(call.on(pack(whole)))
+    need.take_part = lambda whole: _with_counts(take_part, call.on(pack(whole)))
+    need.terms = trial.of(call).terms
     need.sources = [
         place
         for place, tensor in enumerate(tensors)
@@ -109,7 +110,15 @@ def stand_in(
         raise ValueError(refuse("its outputs are ragged or sparse. Make them dense"))
     first_output = tf.nest.flatten(call.arguments.y_pred)[0]
     dtype = tf.as_dtype(getattr(call.loss, "dtype", first_output.dtype))
-    return Result(need.read(tensors, dtype, piece.share), [[]], tf.TensorShape(()), False)
+    # An accumulation counts the batch by what its loss divides by, of which each piece has a share.
+    terms = [[need.told.read(("count", n), piece.share) * piece.share] for n in range(need.terms)]
+    return Result(need.read(tensors, dtype, piece.share), terms, tf.TensorShape(()), False)
+
+
+def _with_counts(take_part: Callable[[LossCall], Result], call: LossCall) -> list[tf.Tensor]:
+    """Returns a replica's part of the loss, and then of what each of its terms divides by."""
+    result, rows = take_part(call), _compat.tensors.count_rows(call.arguments.y_pred, 1.0)
+    return [result.value, *(sum_of_product(term or [rows]) for term in result.terms)]
 
 
 def is_for_whole_loss(need: Need) -> bool:
@@ -204,6 +213,7 @@ class _Count:
 
 class _Answer(NamedTuple):
     value: tf.Tensor
+    counts: tf.Tensor
     of_sources: list[tf.Tensor | None]
     of_weights: list[tf.Tensor | None]
 
@@ -212,12 +222,14 @@ class _WholeLoss:
     """Needs a loss's value on the whole batch, and its gradients.
 
     Attributes:
-        take_part: Takes the loss on one replica's joined tensors, as for `stand_in`.
+        take_part: Takes the loss and its counts on one replica's joined tensors.
+        terms: The number of counts that the pieces read.
         sources: The places of the tensors that may need a gradient.
         weights: The trainable variables that the loss reads itself.
     """
 
-    take_part: Callable[[list[Any]], tf.Tensor]
+    take_part: Callable[[list[Any]], list[tf.Tensor]]
+    terms: int
 
     def __init__(self, refuse: Callable[[str], str], has_rows_of_data: bool) -> None:
         self._refuse, self._has_rows_of_data = refuse, has_rows_of_data
@@ -266,16 +278,23 @@ class _WholeLoss:
         sources = [tensors[place] for place in self.sources]
         with tf.GradientTape() as tape:
             tape.watch(sources)
-            part = self.take_part(tensors)
+            part, *counts = self.take_part(tensors)
         if tf.executing_eagerly() and sources:
             self.weights = list(tape.watched_variables())
         gradients: Nest = tape.gradient(part, (sources, self.weights)) if sources else ([], [])
         dense = ([g if g is None else tf.convert_to_tensor(g) for g in each] for each in gradients)
-        return _Answer(_collectives.sum_on_host(tf.cast(part, tf.float64)), *dense)
+        if len(counts) != self.terms:  # Its trial has not got as far as the terms.
+            counts = [tf.add_n(counts)] * self.terms
+        whole = _collectives.sum_on_host(
+            tf.stack([tf.cast(n, tf.float64) for n in (part, *counts)])
+        )
+        return _Answer(whole[0], tf.cast(whole[1:], tf.float32), *dense)
 
     def tell(self, replica: int, answer: _Answer, piece: int) -> None:
         if not piece:
             self.told.set(replica, "value", answer.value)
+            for place, count in enumerate(tf.unstack(answer.counts)):
+                self.told.set(replica, ("count", place), count)
             for key, gradient in enumerate(answer.of_weights, len(self.sources)):
                 self.told.set(replica, key, gradient)
         start, end = self._starts[replica][piece : piece + 2]

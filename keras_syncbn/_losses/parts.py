@@ -73,8 +73,10 @@ def of_all_rows(call: LossCall, rows: tf.Tensor | None = None, way_out: str = ""
     return Part(result._replace(value=value), True)
 
 
-def _equal_part(way_out: str, call: LossCall) -> tf.Tensor:
-    return of_all_rows(call, way_out=way_out).value / _collectives.replica_count()
+def _equal_part(way_out: str, call: LossCall) -> Result:
+    whole, replicas = of_all_rows(call, way_out=way_out).result, _collectives.replica_count()
+    terms = [term and [*term, tf.constant(1 / replicas)] for term in whole.terms]
+    return whole._replace(value=whole.value / replicas, terms=terms)
 
 
 def as_written(call: LossCall) -> Part:
@@ -89,12 +91,13 @@ def as_written(call: LossCall) -> Part:
     return Part(result._replace(value=result.value * factor), has_all_rows=False)
 
 
-def _written_part(call: LossCall) -> tf.Tensor:
-    value = as_written(call).value
+def _written_part(call: LossCall) -> Result:
+    result = as_written(call).result
     if not call.averages:
-        return value
-    share = Size(call.arguments.y_pred, has_memory=False).share_of_batch()
-    return value if share is None else weighted(value, share / _collectives.replica_count())
+        return result
+    if (share := Size(call.arguments.y_pred, has_memory=False).share_of_batch()) is None:
+        return result
+    return result._replace(value=weighted(result.value, share / _collectives.replica_count()))
 
 
 def refusal(call: LossCall, way_out: str, cause: str) -> str:

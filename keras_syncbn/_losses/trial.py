@@ -20,6 +20,8 @@ class Trial:
     holds_whole_batch_loss: bool = False
     # It has returned one number, and not one for each row.
     is_reduced: bool = False
+    # This is the number of its terms, each of which may divide by a count of its own.
+    terms: int = 1
     # This names a tensor with the replica's rows that it has read, and that is no argument.
     other_rows: str | None = None
     # This names any tensor of the step that it has read, and that is no argument.
@@ -51,7 +53,7 @@ def _made(call: LossCall) -> Trial:
             tf.GradientTape() as tape,
         ):
             result = call.run()
-        trial.weights = list(tape.watched_variables())
+        trial.weights, trial.terms = list(tape.watched_variables()), len(result.terms)
         trial.is_reduced, trial.holds_whole_batch_loss = result.rank == 0, result.needs_all_rows
 
     try:

@@ -261,3 +261,33 @@ def test_a_lookup_table_before_the_loss(eagerly):
         return keras.Sequential([keras.Input((1,), dtype="int64"), lookup, dense()])
 
     assert_as_stock(4, build, dice, data=(np.arange(13)[:, None] % 4, Y), run_eagerly=eagerly)
+
+
+def of_position(y_true, y_pred):
+    return keras.losses.sparse_categorical_crossentropy(tf.abs(y_true), y_pred)
+
+
+def ignoring(y_true, y_pred):
+    return keras.losses.SparseCategoricalCrossentropy(ignore_class=-1)(y_true, y_pred)
+
+
+@pytest.mark.parametrize(
+    ("loss", "masks", "replicas", "compiled"),
+    [
+        (of_position, True, 0, {"run_eagerly": True}),
+        (of_position, True, 2, {}),
+        (ignoring, False, 0, {}),
+    ],
+)
+def test_accumulated_batches_count_by_what_their_loss_divides_by(loss, masks, replicas, compiled):
+    def build():
+        return linear(*[layers.Masking()] * masks, shape=(3, 3), activation="softmax")
+
+    def optimizer():
+        return h.SGD(0.3, 0.5, gradient_accumulation_steps=4)
+
+    ours = started(2, build, loss, replicas, optimizer=optimizer, **compiled)
+    # The first batch is masked throughout, and the last is short.
+    x, y = (np.concatenate([part[:2], part]) for part in (SEQUENCES, LABELS))
+    found, wanted = outcome(ours, (x, y), 4), outcome(started(None, build, loss), (x, y), 15)
+    h.assert_close(found[:2], wanted[:2])
