@@ -1,4 +1,4 @@
-"""Tells what a tape has been asked to differentiate by.
+"""Tells what a tape has been asked to differentiate by, and passes on what it has found.
 
 A tape calls every gradient function on the way, whether its result is asked for or not, and tells
 none of them. So `GradientTape.gradient` is wrapped when the package is imported.
@@ -34,5 +34,16 @@ def around_gradient(hook: Hook) -> None:
                 return take(tape, target, sources, *args, **kwargs)
         finally:
             _sources.reset(token)
+
+    wrap_for_good(tf.GradientTape, "gradient", gradient)
+
+
+def after_gradient(change: Callable[[Any, Any], Any]) -> None:
+    """From now on, each tape returns what `change` makes of its gradients and their sources."""
+
+    def gradient(
+        take: Callable[..., Any], tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        return change(take(tape, target, sources, *args, **kwargs), sources)
 
     wrap_for_good(tf.GradientTape, "gradient", gradient)

@@ -22,7 +22,7 @@ from keras_syncbn import _compat, _replicas, _rows, _step
 from keras_syncbn._compat import Batches, Model, Nest, tf_internals
 from keras_syncbn._fit import compiled_calls, frozen_layers, own_draws, results, whole_metrics  # noqa: F401
 from keras_syncbn._fit.upkeep import Upkeep, our_layers, updaters_of
-from keras_syncbn._losses import reporting, shares
+from keras_syncbn._losses import empty_replicas, reporting, shares  # noqa: F401
 from keras_syncbn._losses.joining import needs_a_call_for_each_batch
 from keras_syncbn._sizes import Size
 from keras_syncbn._statistics import waiting

@@ -315,3 +315,21 @@ def test_a_model_whose_output_is_its_loss_counts_by_its_rows():
         model.fit(x, verbose=0)
         results.append(model.get_weights())
     h.assert_close(*results)
+
+
+class LearntPenalty(layers.Layer):
+    def build(self, _):
+        self.factor = self.add_weight(name="factor", shape=(), initializer="ones")
+
+    def call(self, x):
+        self.add_loss(tf.exp(-self.factor) * tf.reduce_mean(x**2) + self.factor)
+        return x
+
+
+@pytest.mark.parametrize("compiled", [{}, {"run_eagerly": True}])
+def test_a_weight_that_multiplies_an_empty_replicas_mean(compiled):
+    def build():
+        return linear(LearntPenalty())
+
+    data = np.concatenate([X, X])[:9], np.concatenate([Y, Y])[:9]
+    h.assert_close(*(fitted(replicas, "mse", data, build, **compiled) for replicas in (2, 0)))
