@@ -1,6 +1,6 @@
 """Finds what a model holds in its attributes, which is more than Keras tracks."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -14,12 +14,14 @@ from keras_syncbn._layer import layer_search
 def variables_of(model: Model) -> list[tuple[str, tf.Variable]]:
     """Returns the numeric variables that a model holds in any way, each with a name.
 
-    Those of optimizers, metrics and random generators are left out.
+    Those of metrics and random generators are left out, and of an optimizer all but its rate.
     """
     models = (part for part in layer_search.all_layers(model) if isinstance(part, keras.Model))
     seen = {id(counter) for each in models for counter in experiments.counters(each)}
     found = []
     for name, part in parts_of(model):
+        if is_optimizer(part):
+            name, part = f"{name}/learning_rate", experiments.constant_rate(part)
         if (
             isinstance(part, experiments.VARIABLES)
             and id(raw := _compat.layers.raw(part)) not in seen
@@ -27,6 +29,11 @@ def variables_of(model: Model) -> list[tuple[str, tf.Variable]]:
             seen.add(id(raw))
             found += [(name, raw)] if raw.dtype != tf.string else []
     return found
+
+
+def is_among(variable: tf.Variable, handles: Iterable[tf.Tensor]) -> bool:
+    own = {id(copy.handle) for copy in _compat.components(variable)}
+    return not own.isdisjoint(map(id, handles))
 
 
 def optimizers_in(model: Model) -> list[Optimizer]:

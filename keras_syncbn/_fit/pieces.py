@@ -76,12 +76,7 @@ def warn_of_own_step(
             f" Its optimizers ({names}) no longer alternate: all of them update after the last "
             "piece, so the second optimizer's gradients do not see the first one's update."
         )
-    handles = set(map(id, assigned))
-    named = [
-        name
-        for name, variable in holdings.variables_of(model)
-        if any(id(copy.handle) in handles for copy in _compat.components(variable))
-    ]
+    named = [name for name, v in holdings.variables_of(model) if holdings.is_among(v, assigned)]
     if named:
         more = f" and {len(named) - _MOST_NAMED} more" if len(named) > _MOST_NAMED else ""
         message += (

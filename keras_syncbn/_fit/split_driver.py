@@ -35,6 +35,8 @@ class SplitDriver(Driver):
     def __init__(self, model: Model, kind: Kind, size: int) -> None:
         self._size = size
         self._structure: Nest = None
+        # These are the handles of the variables that a user's own step assigns for each piece.
+        self.assigned: list[tf.Tensor] = []
         super().__init__(model, kind)
 
     def _forget_traces(self) -> None:
@@ -212,8 +214,11 @@ class SplitDriver(Driver):
         for sums in self._kept.sums.values():
             sums.due(1)
         operations = function.graph.get_operations() if is_traced else []
-        assigned = pruning.written_by(function, operations) if is_traced else snapshot.changed()
-        pieces.warn_of_own_step(self._model, [each.optimizer for each in self._kept.sums], assigned)
+        self.assigned = (
+            pruning.written_by(function, operations) if is_traced else snapshot.changed()
+        )
+        optimizers = [each.optimizer for each in self._kept.sums]
+        pieces.warn_of_own_step(self._model, optimizers, self.assigned)
 
     def _joined_logs(self, cut: cutting.Cut, of_pieces: list[Nest]) -> Nest:
         def joined(is_running: bool, values: tuple[Any, ...]) -> Any:

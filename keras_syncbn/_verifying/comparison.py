@@ -70,7 +70,7 @@ class Comparison:
             self.error, self.factor = error, _factor(latest)
         for place, new in gradients.items():
             self.gradients[place] = new.with_earlier(self.gradients.get(place, new))
-        for place in latest.stock.state.keys() - set(places):
+        for place in set.intersection(*(set(outcome.state) for outcome in latest)):
             new = _of_state(latest, place)
             new = new._replace(size=max(new.size, self.least_sizes.get(place, 0.0)))
             self.state[place] = new.with_earlier(self.state.get(place, new))

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from keras_syncbn import _collectives, _compat
 from keras_syncbn._compat import Layer, experiments
+from keras_syncbn._fit import holdings
 from keras_syncbn._layer import layer_search
 from keras_syncbn._verifying import layer_modes, stock_calls
 from keras_syncbn._verifying.comparison import Comparison, Round
@@ -65,7 +66,7 @@ class Experiment:
         ours = self.ours.update(self._start)
         after_each_model()
         is_outdated = self._take_up_late_variables()
-        if is_outdated:
+        if self._take_up_assigned(stock) or is_outdated:
             stock, ours = self._stock_update(self._start), self.ours.update(self._start)
         self.has_live_normalization = any(calls.count for calls in self._calls)
         for layer, momentum in self._momenta.items():
@@ -131,6 +132,13 @@ class Experiment:
             check_alike(self.stock, self.ours)
             self._start += self.ours.values()[len(self._start) :]
         return any(have_grown)
+
+    def _take_up_assigned(self, taken: Outcome) -> bool:
+        """A step in pieces assigns before the update, so a weight that it prunes may differ."""
+        handles = getattr(self.ours.model.train_function, "assigned", [])
+        found = {p for p in taken.gradients if holdings.is_among(self.ours.variables[p], handles)}
+        self.stock.assigned = self.ours.assigned = found
+        return bool(found)
 
     def _hold_pooled_layers(self, stock: Outcome, ours: Outcome) -> bool:
         """Judges the layers that differ by design, and then stops them from moving in both models.

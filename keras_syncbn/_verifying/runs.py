@@ -26,7 +26,8 @@ class Outcome(NamedTuple):
     start: Values
     # These are the sums of the gradients that have reached any optimizer.
     gradients: dict[int, np.ndarray]
-    # These are the new values of all other variables, with a first axis for the replicas' copies.
+    # These are the new values of all other variables, and of those that the step also assigns.
+    # Each has a first axis for the replicas' copies.
     state: dict[int, np.ndarray]
 
 
@@ -37,6 +38,7 @@ class Run:
         names: The names of the variables that the user's model has made.
         variables: Those variables. They still hold the statistics once the model is prepared.
         places: Where each is in that list, by its identity.
+        assigned: The places of the trained ones whose new values are recorded too.
     """
 
     def __init__(self, model: Model, dataset: tf.data.Dataset) -> None:
@@ -44,6 +46,7 @@ class Run:
         self.names: list[str] = []
         self.variables: list[tf.Variable] = []
         self.places: dict[int, int] = {}
+        self.assigned: set[int] = set()
         self._known: dict[int, tf.Variable] = {}
         self._sums: dict[int, _GradientSum] = {}
         self._resets: dict[int, Callable[[], None]] = {}
@@ -85,7 +88,8 @@ class Run:
                 break
         sums = {place: self._sums.get(id(v)) for place, v in enumerate(self.variables)}
         gradients = {place: s.total.numpy() for place, s in sums.items() if s and s.has_come}
-        state = {p: _copies(v) for p, v in enumerate(self.variables) if p not in gradients}
+        trained = gradients.keys() - self.assigned
+        state = {p: _copies(v) for p, v in enumerate(self.variables) if p not in trained}
         return Outcome(start, gradients, state)
 
     def _reset(self, start: Values) -> None:

@@ -226,12 +226,13 @@ class Verification:
 
     def _for_state(self) -> str:
         setting = self._setting
-        text = "Some variables that no gradient trains have changed otherwise than with stock."
+        text = "Apart from their gradients, some variables have changed otherwise than with stock."
         if setting.batches * setting.pieces > 1:
             text += (
-                " The step runs for each part of the update, so it assigns them that often. Move a "
-                "teacher in a callback instead. A layer that assigns in its call, as "
-                "`SpectralNormalization` does, is exact only if the batch is not cut into parts."
+                " The step runs for each part of the update, so it assigns them that often, and "
+                "before the update. Move a teacher, or clip weights, in a callback instead. A "
+                "layer that assigns in its call, as `SpectralNormalization` does, is exact only if "
+                "the batch is not cut into parts."
             )
         if setting.replicas > 1:
             text += (

@@ -245,3 +245,31 @@ def test_a_teacher_that_starts_as_a_copy_and_moves_for_each_piece():
         return model
 
     assert_reports(verified(build, replicas=0, micro_batch_size=3), "state", "teacher")
+
+
+def clip_bias(model, _):
+    bias = model.layers[0].bias
+    bias.assign(tf.nn.relu(bias))
+
+
+def halve_rate(model, _):
+    model.optimizer.learning_rate.assign(model.optimizer.learning_rate / 2)
+
+
+@pytest.mark.parametrize(("after", "name"), [(clip_bias, "bias"), (halve_rate, "learning_rate")])
+def test_what_a_step_in_pieces_assigns_after_its_update(after, name):
+    def build():
+        return network(cls=with_step(usual_loss, after))
+
+    assert_reports(verified(build, replicas=0, micro_batch_size=4), "state", name)
+    assert verified(build, replicas=0).equal
+
+
+def test_a_weight_that_is_assigned_to_no_effect_raises_no_alarm():
+    def keep(model, _):
+        kernel = model.layers[0].kernel
+        kernel.assign(tf.clip_by_value(kernel, -9, 9))
+
+    cls = with_step(usual_loss, keep)
+    found = verified(lambda: network(cls=cls, optimizer="adam"), replicas=0, micro_batch_size=4)
+    assert found.equal, found

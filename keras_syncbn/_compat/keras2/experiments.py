@@ -112,3 +112,9 @@ def without_updates() -> Iterator[None]:
         for cls in (keras.optimizers.Optimizer, _Legacy):
             stack.enter_context(patched(cls, "apply_gradients", lambda _: lambda *_, **__: None))
         yield
+
+
+def constant_rate(optimizer: Optimizer) -> Variable | None:
+    """Returns the variable of the learning rate, unless that follows a schedule or is made late."""
+    rate = vars(getattr(optimizer, "inner_optimizer", optimizer)).get("_learning_rate")
+    return rate if isinstance(rate, VARIABLES) else None

@@ -106,3 +106,9 @@ def without_updates() -> Iterator[None]:
         for cls in (base, optimizers.LossScaler):
             stack.enter_context(patched(cls, "apply", lambda _: lambda *_, **__: None))
         yield
+
+
+def constant_rate(optimizer: Optimizer) -> Variable | None:
+    """Returns the variable of the learning rate, unless that follows a schedule."""
+    rate = getattr(optimizer, "inner_optimizer", optimizer)._learning_rate
+    return rate if isinstance(rate, VARIABLES) else None
