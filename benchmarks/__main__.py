@@ -12,6 +12,7 @@ SECTIONS = {
     "modes": "modes.all_modes",
     "sizes": "layer.changing_sizes",
     "step": "steps.whole_steps",
+    "step-on-tf-keras": "steps.on_tf_keras",
     "synchronized": "steps.synchronized_steps",
     "jit": "steps.compiled_fit",
     "gathering": "gathering.compare",
@@ -58,6 +59,7 @@ def main():
                 **os.environ,
                 "TF_CPP_MIN_LOG_LEVEL": "3",
                 "TF_ENABLE_ONEDNN_OPTS": onednn,
+                "TF_USE_LEGACY_KERAS": str(int(section == "step-on-tf-keras")),
             }
             environment |= {} if section == "gpu" else {"CUDA_VISIBLE_DEVICES": ""}
             command = [sys.executable, "-m", "benchmarks", "--here", section]

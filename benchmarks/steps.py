@@ -15,9 +15,6 @@ import keras_syncbn as ksb
 from benchmarks import classifiers, networks, profiling, timing
 from benchmarks.collectives import Counter
 
-SGD = ksb.wrap_optimizer(keras.optimizers.SGD)
-
-
 # Each network, and its batch size over all replicas.
 NETWORKS = {
     "ResNet-20": (networks.resnet, 64),
@@ -27,14 +24,17 @@ NETWORKS = {
 
 
 def network_step(strategy, kind, network=networks.resnet, batch=64, synchronized=False, **options):
-    """`kind` is "stock", "tf-keras", "ours", "fused" or "none". `options` go to the optimizer."""
-    K, ours = tf_keras if kind == "tf-keras" else keras, kind in ("ours", "fused")
+    """`kind` is "stock", "ours", "fused" or "none", on Keras 3 or after "tf-keras, " on that.
+
+    `options` go to the optimizer.
+    """
+    K, kind = tf_keras if kind.startswith("tf-keras") else keras, kind.removeprefix("tf-keras, ")
     norm = functools.partial(K.layers.BatchNormalization, synchronized=synchronized)
     with strategy.scope():
-        model = network(K, None if kind == "none" else norm)
-        if ours:
-            ksb.convert(model, fuse=kind == "fused")
-        optimizer = (SGD if ours else K.optimizers.SGD)(0.01, 0.9, **options)
+        model, base = network(K, None if kind == "none" else norm), K.optimizers.SGD
+        if kind in ("ours", "fused"):
+            model, base = ksb.convert(model, fuse=kind == "fused"), ksb.wrap_optimizer(base)
+        optimizer = base(0.01, 0.9, **options)
     return networks.training_step(strategy, model, optimizer, batch)
 
 
@@ -54,12 +54,18 @@ def collectives(make, calls=1):
     return f"{counter.take(2):g}"
 
 
-def whole_steps(names=tuple(NETWORKS), kinds=("stock", "tf-keras", "ours", "fused", "none")):
+def whole_steps(names=tuple(NETWORKS), kinds=("stock", "tf-keras, stock", "ours", "fused", "none")):
     strategy = timing.cpu_strategy(2)
     timing.header("2 replicas", "layer", "ms", "stock / this", "this / none", "peak tensors MB")
     for name in names:
         works = {kind: network_step(strategy, kind, *NETWORKS[name]) for kind in kinds}
         _compare(name, works)
+
+
+def on_tf_keras():
+    """Separates Keras's share of a step from the layer's. Needs `TF_USE_LEGACY_KERAS=1`."""
+    legacy = (f"tf-keras, {kind}" for kind in ("stock", "fused", "none"))
+    whole_steps(["ResNet-20"], ("stock", "none", *legacy))
 
 
 def synchronized_steps():
@@ -109,7 +115,9 @@ def compiled_fit():
         timing.row(name, *map(timing.ms, times.values()), timing.spread(times[False] / times[True]))
 
 
-def profile(names=("ResNet-20", "inverted residuals"), kinds=("stock", "fused", "none")):
+def profile(
+    names=("ResNet-20", "inverted residuals"), kinds=("stock", "tf-keras, stock", "fused", "none")
+):
     """Where the time of a step goes, summed over both replicas' threads."""
     strategy = timing.cpu_strategy(2)
     timing.header("ms in ops, both replicas", *profiling.GROUPS)
@@ -158,7 +166,7 @@ def statistics_update():
         y = model(tf.random.normal((1, 224, 224, 3)), training=True)
     gradients = tape.gradient(y, variables)
 
-    optimizer = SGD()
+    optimizer = ksb.wrap_optimizer(keras.optimizers.SGD)()
     update = tf.function(lambda given: optimizer.apply_gradients(zip(given, variables)))
     traced = update.get_concrete_function(gradients)
     times = timing.interleave({"step": step, "update": lambda: traced(gradients)}, least=5)
