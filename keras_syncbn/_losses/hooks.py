@@ -7,6 +7,7 @@ that averages over something else corrects for that first.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import tensorflow as tf
 
@@ -17,6 +18,7 @@ from keras_syncbn._layer.gradients import with_gradient
 from keras_syncbn._losses import choosing, in_step, parts, reporting
 from keras_syncbn._losses.calls import Arguments, Loss, LossCall
 from keras_syncbn._losses.whole_batch_loss import WholeBatchLoss
+from keras_syncbn._patching import wrap_for_good
 from keras_syncbn._sizes import Size
 
 
@@ -33,7 +35,7 @@ class LossHooks:
         step = _step.current()
         # One total may be part of another, as when `compute_loss` calls `compiled_loss`.
         if (size := step.size) is None or size.is_in_loss:
-            return compute()
+            return _inside_own_total(compute)
         with size.in_loss(targets, outputs):
             loss = compute()
         if step.model is None or loss is None:
@@ -98,6 +100,19 @@ class OutputLoss:
         return value if replicas == 1 or is_divided_later else value / replicas
 
 
+@_compat.tf_internals.unconverted
+def _inside_own_total(compute: Callable[..., tf.Tensor], *args: Any, **kwargs: Any) -> tf.Tensor:
+    """Marks Keras's total where a user's `compute_loss` has asked for it, and may track it."""
+    loss, step = _compat.tf_internals.as_autograph_is_set(compute)(*args, **kwargs), _step.current()
+    if step.size and step.size.is_in_loss and step.model and _has_own_total(step.model):
+        return reporting.as_part(loss, step.size.share) if tf.is_tensor(loss) else loss
+    return loss
+
+
+def _has_own_total(model: Model) -> bool:
+    return model._syncbn_base.compute_loss is not _compat.keras.Model.compute_loss
+
+
 def _reduced(values: tf.Tensor, size: Size) -> tf.Tensor:
     """Keras logs the mean of a loss that is not reduced, and takes the gradient of its sum."""
     mean = tf.math.divide_no_nan(tf.reduce_sum(values), tf.cast(tf.size(values), values.dtype))
@@ -111,5 +126,8 @@ def _has_term_of_rows(model: Model, total: tf.Tensor, size: Size) -> bool:
     """Whether the total reads the batch by any other way than the losses that were noted."""
     if not tf.executing_eagerly():
         return _compat.graphs.may_read_data(total, except_through=size.values)
-    has_own_total = model._syncbn_base.compute_loss is not _compat.keras.Model.compute_loss
-    return has_own_total or any(map(_compat.models.added_losses, layer_search.all_layers(model)))
+    layers = layer_search.all_layers(model)
+    return _has_own_total(model) or any(map(_compat.models.added_losses, layers))
+
+
+wrap_for_good(_compat.keras.Model, "compute_loss", _inside_own_total)

@@ -49,7 +49,8 @@ def whole(value: Nest) -> Nest:
     if mark is None or _collectives.replica_count() == 1 or not _collectives.can_communicate():
         return value
     own = tf.cast(tf.stop_gradient(value), tf.float64)
-    own = own if mark.share is None else own * tf.cast(mark.share, tf.float64)
+    if mark.share is not None:
+        own = tf.math.multiply_no_nan(own, tf.cast(mark.share, tf.float64))
     return tf.cast(_collectives.sum_on_host(own) / mark.divisor, value.dtype)
 
 
