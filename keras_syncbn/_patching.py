@@ -44,11 +44,12 @@ def _set(target: object, name: str, value: object) -> None:
 
 
 def wrap_for_good(owner: object, name: str, hook: Callable[..., Any]) -> None:
-    """From now on, a function of a module or class calls `hook(original, *its_arguments)`."""
-    original = getattr(owner, name)
+    """From now on, a function or a property's getter calls `hook(original, *its_arguments)`."""
+    found = getattr(owner, name)
+    original: Any = found.fget if isinstance(found, property) else found
 
     @functools.wraps(original)
     def hooked(*args: Any, **kwargs: Any) -> Any:
         return hook(original, *args, **kwargs)
 
-    setattr(owner, name, hooked)
+    setattr(owner, name, found.getter(hooked) if isinstance(found, property) else hooked)

@@ -20,6 +20,8 @@ class Enclosing:
     """The loss or metric that is running. Loss objects inside it are merely parts of it."""
 
     is_metric: bool = False
+    # The regularizers are running, whose values are the same on every replica.
+    is_penalty: bool = False
     # A `WholeBatchLoss` has run inside it, so all of it needs the whole batch.
     needs_all_rows: bool = False
     # These are the results of the loss objects that it has called, and that take a mean.

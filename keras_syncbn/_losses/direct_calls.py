@@ -1,16 +1,17 @@
 """Sees the loss objects that a user's code calls itself, in a step, a layer or a metric.
 
 In a wrapped model's step, such a loss returns this replica's part of the whole batch's loss.
-Keras's `Loss` and the metrics' classes are wrapped for this when the package is imported.
+Keras's `Loss`, a layer's `losses` and the metrics are wrapped for this on import.
 """
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
 from keras_syncbn import _collectives, _compat, _step, _warnings
-from keras_syncbn._compat import Nest, keras, tf_internals
+from keras_syncbn._compat import Layer, Nest, graphs, keras, tf_internals
 from keras_syncbn._losses import calls, choosing, in_step, parts, reporting
 from keras_syncbn._losses.calls import Arguments, Loss, LossCall
 from keras_syncbn._losses.choosing import Way
@@ -24,11 +25,13 @@ def _around_loss(
     y_pred: Nest,
     sample_weight: Nest = None,
 ) -> tf.Tensor:
-    size = _step.current().size
-    call = LossCall(loss, Arguments(y_true, y_pred, sample_weight), method)
+    step = _step.current()
+    size, call = step.size, LossCall(loss, Arguments(y_true, y_pred, sample_weight), method)
     if calls.is_twin(loss):
         return method(loss, y_true, y_pred, sample_weight)
-    if (outer := calls.enclosing()) and not outer.is_metric:
+    if (outer := calls.enclosing()) and outer.is_penalty:
+        return call.run_as_on_one_device().value
+    if outer and not outer.is_metric:
         result = call.run()
         outer.needs_all_rows |= result.needs_all_rows
         outer.inner += [result] if call.averages else []
@@ -40,6 +43,12 @@ def _around_loss(
         or any(map(_compat.layers.is_keras_tensor, tf.nest.flatten(y_pred)))
     ):
         return method(loss, y_true, y_pred, sample_weight)
+    if size is None and step.model is not None:  # The replicas' predictions are not added up.
+        return call.run_as_on_one_device().value
+    if size and loss.reduction == "sum" and not _may_have_rows(call):
+        # A penalty counts once, as one of plain ops does. The total is a sum over the replicas.
+        value = call.run_as_on_one_device().value
+        return value / _collectives.replica_count() if size.is_in_loss else value
     # A step that sums a loss, or reduces it by hand, says itself what the replicas add up to.
     if size is None or not (call.averages or (size.is_in_loss and loss.reduction == "sum")):
         return _as_it_is(call)
@@ -57,6 +66,17 @@ def _around_loss(
     return in_step.value_for_caller(call, choosing.take(call, way, size), size)
 
 
+def _may_have_rows(call: LossCall) -> bool:
+    """Whether the arguments may come from the data, or from noise that is drawn for its rows."""
+    flat = tf.nest.flatten(call.arguments, expand_composites=True)
+    kinds = [op.type for op in graphs.ancestors(t.op for t in filter(tf.is_symbolic_tensor, flat))]
+    return (
+        tf.executing_eagerly()
+        or any("Random" in kind or "Call" in kind for kind in kinds)
+        or any(graphs.may_read_data(t, []) for t in filter(tf.is_symbolic_tensor, flat))
+    )
+
+
 def _as_it_is(call: LossCall) -> tf.Tensor:
     """Leaves the loss to Keras, unless it turns out to hold a `WholeBatchLoss`."""
     y_true, y_pred, sample_weight = call.arguments
@@ -66,7 +86,9 @@ def _as_it_is(call: LossCall) -> tf.Tensor:
         step = _step.current()
         if call.loss.reduction != "sum" or step.size is None:
             return value
-        value = parts.weighted(value, 1 / step.piece.share) if step.piece else value
+        # A layer makes a mean of its sum, as for `add_loss` or an activity regularizer.
+        if step.piece and not _compat.layers.is_in_call():
+            value = parts.weighted(value, 1 / step.piece.share)
         return reporting.as_part(value, is_sum=True)
     part = parts.of_all_rows(call)
     if (
@@ -76,6 +98,13 @@ def _as_it_is(call: LossCall) -> tf.Tensor:
     ):
         return part.value
     return part.value / _collectives.replica_count()
+
+
+def _around_regularizers(collect: Callable[[Layer], Nest], layer: Layer) -> Nest:
+    """Surrounds a layer's `losses`, which calls the regularizers of its weights."""
+    outer = calls.Enclosing(is_penalty=True) if _step.current().size else None
+    with calls.inside(outer) if outer else contextlib.nullcontext():
+        return collect(layer)
 
 
 def _around_metric(update: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -100,4 +129,5 @@ def _meet_all_metric_classes() -> None:
 
 
 wrap_for_good(Loss, "__call__", tf_internals.unconverted(_around_loss))
+wrap_for_good(keras.layers.Layer, "losses", tf_internals.unconverted(_around_regularizers))
 _meet_all_metric_classes()

@@ -51,7 +51,8 @@ def _is_averaged() -> bool:
 
 def _counted_share(call: LossCall, part: Part, size: Size, is_trained: bool) -> tf.Tensor | float:
     """Returns the replica's share of what the loss divides by. An accumulation counts that too."""
-    rows = [_compat.tensors.count_rows(call.arguments.y_pred, size.rows)]
+    # A loss may have rows of its own, such as fixed points. An empty replica's must not count.
+    rows = [_compat.tensors.count_rows(call.arguments.y_pred, size.rows), tf.sign(size.rows)]
     found = [
         size.count(term or rows, part.has_all_rows and bool(term), is_trained)
         for term in part.result.terms

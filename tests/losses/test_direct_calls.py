@@ -7,6 +7,7 @@ import tensorflow as tf
 import keras_syncbn as ksb
 from tests.helpers import harness as h
 from tests.helpers.harness import keras
+from tests.helpers.in_pieces import dense, linear, outcome, started
 from tests.helpers.mixing_losses import dice
 
 layers, Mse = keras.layers, keras.losses.MeanSquaredError
@@ -52,8 +53,7 @@ def fitted(replicas, loss_of=None, last=(), total_of=None, rows=9, eagerly=False
     if loss_of is None:
         del Model.train_step
     with h.scope(replicas):
-        dense = layers.Dense(2, "sigmoid", kernel_initializer=keras.initializers.GlorotUniform(1))
-        model = Model([keras.Input((3,)), dense, *map(Adding, last)])
+        model = Model([keras.Input((3,)), dense(), *map(Adding, last)])
         model.tracker = keras.metrics.Mean(name="mean")
         (ksb.prepare(model) if replicas else model).compile(
             keras.optimizers.SGD(0.5), "mae", run_eagerly=eagerly
@@ -172,3 +172,59 @@ def test_a_summed_loss_over_the_batch_size_is_logged_whole():
 
     ours, stock = fitted(2, loss_of), fitted(0, loss_of)
     h.assert_close([*ours[:2], np.array(ours[2])[:, :2]], [*stock[:2], np.array(stock[2])[:, :2]])
+
+
+def towards_one(reduction="sum_over_batch_size"):
+    return lambda values: Mse(reduction=reduction)(tf.ones_like(values), values)
+
+
+class Anchored(layers.Dense):
+    """Adds a loss on fixed points, as for a boundary condition."""
+
+    def call(self, x):
+        # Keras 2 refuses a loss object while it builds a model in a strategy's scope.
+        if not tf.distribute.in_cross_replica_context():
+            self.add_loss(towards_one()(super().call(tf.constant(X[:6]))))
+        return super().call(x)
+
+
+class Tracking(keras.Sequential):
+    def compute_loss(self, *args, **kwargs):
+        self.part.update_state(total := super().compute_loss(*args, **kwargs))
+        return 2 * total
+
+
+def tracking():
+    model = linear(cls=Tracking, kernel_regularizer="l2")
+    model.part = keras.metrics.Mean(name="part")
+    return model
+
+
+class Penalizing(keras.Sequential):
+    def compute_loss(self, *args, **kwargs):
+        penalty = towards_one("sum")(2 * self.layers[-1].kernel)
+        return super().compute_loss(*args, **kwargs) + 0.01 * penalty
+
+
+def averaged_sum(values):
+    return towards_one("sum")(values) / tf.cast(tf.maximum(1, tf.shape(values)[0]), tf.float32)
+
+
+PLACES = {
+    "a weight's regularizer": lambda: linear(kernel_regularizer=towards_one()),
+    "a sum that a layer averages": lambda: linear(dense(3), Adding(lambda _, x: averaged_sum(x))),
+    "fixed points": lambda: linear(Anchored(3, kernel_initializer="identity")),
+    "a summed penalty on weights": lambda: linear(cls=Penalizing),
+    "Keras's total, tracked in one's own": tracking,
+}
+
+
+@pytest.mark.parametrize("size", [None, 2])
+@pytest.mark.parametrize("place", PLACES)
+def test_a_loss_object_in_other_places(place, size):
+    stock = started(None, PLACES[place])
+    with h.scope(2):
+        ours = ksb.prepare(PLACES[place](), micro_batch_size=size)
+        ours.compile(keras.optimizers.SGD(0.3, 0.5), "mse")
+    # The last batch leaves a replica empty.
+    h.assert_close(*([*outcome(m, (X, Y)), m.predict(X, verbose=0)] for m in (ours, stock)))
