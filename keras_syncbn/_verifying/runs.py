@@ -47,6 +47,7 @@ class Run:
         self.variables: list[tf.Variable] = []
         self.places: dict[int, int] = {}
         self.assigned: set[int] = set()
+        self.has_sparse_gradient = False
         self._known: dict[int, tf.Variable] = {}
         self._sums: dict[int, _GradientSum] = {}
         self._resets: dict[int, Callable[[], None]] = {}
@@ -117,6 +118,7 @@ class Run:
                 self._resets[id(optimizer)] = probes.snapshot(experiments.state_of(optimizer))
         pairs = [(g, v) for g, v in pairs if g is not None and not _compat.owner_of(v)]
         gradients = [gradient for gradient, _ in pairs]
+        self.has_sparse_gradient |= any(isinstance(g, tf.IndexedSlices) for g in gradients)
         if not (is_summed or base_step.active()):
             gradients = _collectives.sum_all(gradients)
         if _replicas.local_replica() == 0:

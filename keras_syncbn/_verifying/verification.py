@@ -53,6 +53,7 @@ class Setting:
     cannot_repeat: bool
     # These layers are called several times in a step.
     pooled: tuple[str, ...]
+    has_sparse_gradient: bool
     is_random: bool
     # The figures are from float32, although the model has mixed precision.
     is_widened: bool
@@ -257,6 +258,12 @@ class Verification:
                     " The replicas had equally many rows. If your data ends in a short batch, "
                     "check again with one more row."
                 )
+        if setting.has_sparse_gradient and setting.batches * setting.pieces > 1:
+            notes.append(
+                "An embedding's gradient reaches the optimizer dense, where stock's is sparse. "
+                "Their sums were compared. The weights may still move otherwise than stock's, "
+                "because Keras clips each repeat of an index alone, and Keras 3 squares it alone."
+            )
         if setting.cannot_repeat:
             notes.append(
                 "Training will refuse the model's random layers, which cannot repeat their numbers "

@@ -108,6 +108,7 @@ def verify(
             cannot_repeat=getattr(ours.train_function, "takes_whole_loss", False)
             and not all(map(_compat.experiments.can_repeat, layer_search.all_layers(stock))),
             pooled=tuple(layer.name for layer in experiment.pooled),
+            has_sparse_gradient=experiment.stock.has_sparse_gradient,
             is_random=is_random,
             is_widened=finer is not None,
             warnings=tuple(dict.fromkeys(warned)),

@@ -117,7 +117,7 @@ def stock_objects():
         yield layer, "_data_format _flatten_layers _get_training_value _param_shape"
         yield layer, "_non_trainable_weights _trainable_weights _eager_losses _get_input_masks"
         yield layer, "_set_dtype_policy"
-        yield optimizer, "_built _variables"
+        yield optimizer, "_built _learning_rate _variables"
         yield _compat.selection.internal("backend"), "_SEED_GENERATOR"
         yield legacy, "_aggregate_gradients _create_all_weights"
         yield legacy, "_track_trackable _weights"

@@ -273,3 +273,13 @@ def test_a_weight_that_is_assigned_to_no_effect_raises_no_alarm():
     cls = with_step(usual_loss, keep)
     found = verified(lambda: network(cls=cls, optimizer="adam"), replicas=0, micro_batch_size=4)
     assert found.equal, found
+
+
+def test_an_embedding_whose_gradient_becomes_dense_is_named():
+    def build():
+        stack = [keras.Input((), dtype="int32"), layers.Embedding(3, 2)]
+        return compiled(keras.Sequential(stack), "mse")
+
+    data = np.arange(9) % 3, DATA[1][:9]
+    assert "reaches the optimizer dense" in str(verified(build, data, 0, micro_batch_size=4))
+    assert "dense" not in str(verified(build, data, 0))
