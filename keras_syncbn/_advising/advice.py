@@ -188,7 +188,10 @@ class Advice:
                 "larger one needs more memory."
             )
         if given.memory and given.split.replicas > 1:
-            notes.append("The trials ran on one device. What the replicas exchange comes on top.")
+            notes.append(
+                "The trials ran on one device, with a gathered loss at its full size. The buffers "
+                "in which the replicas exchange gradients come on top."
+            )
         if not given.memory and 1 < given.split.micro_batches <= _RECOMPUTE_GAIN:
             across = ", synchronized=True" if given.split.replicas > 1 else ""
             notes.append(

@@ -76,7 +76,7 @@ def advise(
         options: Config = {"micro_batch_size": size} if size else {}
         memory = None
         if build and budget:
-            fitter = Fitter(build, max(seen, key=_values_in), whole.own_rows, budget)
+            fitter = Fitter(build, max(seen, key=_values_in), whole, budget)
             options, stock_mb = fitter.first_that_fits()
             options, peak_mb = fitter.confirmed(options)
             memory = Memory(budget, peak_mb, stock_mb, len(set(map(_values_in, seen))) > 1)

@@ -85,7 +85,7 @@ def stand_in(
     """
     if call.loss.reduction in ("none", None):
         raise ValueError(refuse("it is not reduced. Give it a reduction"))
-    tensors, pack = _taken_apart(call.arguments)
+    tensors, pack = taken_apart(call.arguments)
     need = _recorded(piece, call, tensors, lambda: _WholeLoss(refuse, has_rows_of_data))
     is_trained = tf_internals.tape_is_recording()
     need.take_part = lambda whole: _with_counts(take_part, call.on(pack(whole)))
@@ -140,7 +140,7 @@ def _recorded(piece: _step.Piece, call: LossCall, record: Nest, make: Callable[[
     return piece.kept.needs[len(records) - 1]
 
 
-def _taken_apart(arguments: Arguments) -> tuple[list[Any], Callable[[list[Any]], Arguments]]:
+def taken_apart(arguments: Arguments) -> tuple[list[Any], Callable[[list[Any]], Arguments]]:
     """Returns a loss's tensors with their masks and logits, and how to put others there."""
     parts = tf.nest.flatten(arguments)
     parts = [

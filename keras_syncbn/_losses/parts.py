@@ -9,7 +9,7 @@ import tensorflow as tf
 from keras_syncbn import _collectives, _compat, _step, _warnings
 from keras_syncbn._compat import one_device, tf_internals
 from keras_syncbn._layer.gradients import with_gradient
-from keras_syncbn._losses import across_pieces
+from keras_syncbn._losses import across_pieces, imagined_replicas
 from keras_syncbn._losses.calls import Loss, LossCall, Result, name_of
 from keras_syncbn._losses.gathering import Gathering
 from keras_syncbn._sizes import Size
@@ -43,7 +43,8 @@ def of_own_rows(call: LossCall) -> Part:
 
 def is_split() -> bool:
     """Whether the calling code has only some of the batch's rows."""
-    return _collectives.replica_count() > 1 or _step.current().piece is not None
+    replicas = max(_collectives.replica_count(), imagined_replicas.count())
+    return replicas > 1 or _step.current().piece is not None
 
 
 def of_all_rows(call: LossCall, rows: tf.Tensor | None = None, way_out: str = "") -> Part:
@@ -58,7 +59,7 @@ def of_all_rows(call: LossCall, rows: tf.Tensor | None = None, way_out: str = ""
         take = functools.partial(_equal_part, way_out)
         return Part(across_pieces.stand_in(piece, call, take, refuse, rows is not None), True)
     if _collectives.replica_count() == 1:
-        return Part(call.run_as_on_one_device(), True)
+        return Part(imagined_replicas.run_on_all_rows(call), True)
     gathering = Gathering(call.arguments, functools.partial(refusal, call, way_out), rows)
     with one_device.counting_once():
         result = call.on(gathering.whole).run_as_on_one_device()

@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import keras_syncbn as ksb
 from keras_syncbn._advising import fitting
+from keras_syncbn._advising.lines import Line, Peak
 from keras_syncbn._kernels import dispatch
 from tests.helpers import harness as h
 from tests.helpers.harness import keras
@@ -25,6 +27,23 @@ def advised(budget, loss="mse"):
     return ksb.advise(lambda: build(loss), data, batch_size=64, memory_mb=budget, verbose=0)
 
 
+def pairing(y_true, y_pred):
+    return tf.reduce_logsumexp(y_pred @ tf.transpose(y_pred), 1)
+
+
+def advised_pairs(budget, replicas):
+    """The loss's matrix of 2,048 rows takes 16 MB, and the network next to nothing."""
+
+    def small():
+        model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(4)])
+        model.compile("sgd", pairing)
+        return model
+
+    data = (X.reshape(-1, 4)[:2048],) * 2
+    split = {"batch_size": 2048, "replicas": replicas}
+    return ksb.advise(small, data, memory_mb=budget, steps=1, verbose=0, **split)
+
+
 def work():
     peaks, measure = [], fitting.Fitter._peak_of
     fitting.Fitter._peak_of = lambda *given: peaks.append(measure(*given)) or peaks[-1]
@@ -37,6 +56,7 @@ def work():
         advised(1)
     with pytest.raises(ValueError, match=r"Not even one row.*`loss_splits=True`"):
         advised(1, lambda y_true, y_pred: (y_true - y_pred) ** 2)
+    assert advised_pairs(500, replicas=4).peak_mb > 32
 
 
 @pytest.mark.slow
@@ -55,13 +75,20 @@ def test_memory_that_is_not_counted_is_an_error(monkeypatch):
 
 @pytest.mark.parametrize(("budget", "expected"), [(1000, 100), (70, 50), (10.5, 0)])
 def test_trials_grow_along_a_line_and_never_far_beyond_the_budget(budget, expected):
-    line = fitting.Line(lambda rows: fitting.Peak(10, (3 + rows) / 1.12 * 60 / 53))
+    line = Line(lambda rows: Peak(10, (3 + rows) / 1.12 * 60 / 53))
     assert line.grow(1, 100, budget) in (expected, expected - 1)
     assert max(peak.total for peak in line.peaks.values()) < max(1.1 * budget, 15)
 
 
+def test_trials_allow_for_a_peak_that_grows_with_the_square_of_the_rows():
+    grown, run = (Line(lambda rows: Peak(0, (rows / 100) ** 2)) for _ in range(2))
+    assert grown.grow(2, 5000, 100) == pytest.approx(945, rel=0.1)
+    assert run.run_up_to(2, 5000, 100).with_room > 100
+    assert max(peak.total for line in (grown, run) for peak in line.peaks.values()) <= 125
+
+
 def test_scratch_space_on_few_rows_is_not_taken_for_theirs():
-    line = fitting.Line(lambda rows: fitting.Peak(0, (64 if rows < 4 else 32) + rows))
+    line = Line(lambda rows: Peak(0, (64 if rows < 4 else 32) + rows))
     assert line.grow(2, 64, 50 * 1.12) in (17, 18)
     assert line.total_at(64) < 100 and max(peak.step for peak in line.peaks.values()) < 70
 
