@@ -11,6 +11,7 @@ from keras_syncbn._compat import Model, Nest, keras
 from keras_syncbn._layer import layer_search
 from keras_syncbn._losses.hooks import LossHooks
 from keras_syncbn._sizes import Size
+from keras_syncbn._statistics.moments import work_dtype
 from keras_syncbn._verifying import builds, layer_modes, setting_up
 
 
@@ -69,7 +70,8 @@ def _is_close(first: tf.Tensor, second: tf.Tensor) -> bool:
 def of_compiled_loss(model: Model, pieces: list[tuple[Nest, ...]]) -> bool | None:
     """Compares the loss of the joined outputs with what a wrapped model makes of the pieces'.
 
-    Each piece comes with its outputs and their masks.
+    Each piece comes with its outputs and their masks. The gradients are compared too, since a fresh
+    model may have the same loss for every row, however those are weighted.
     """
     if (
         len(pieces) == 1
@@ -84,18 +86,38 @@ def of_compiled_loss(model: Model, pieces: list[tuple[Nest, ...]]) -> bool | Non
 
     def loss_and_weight(
         targets: Nest, weights: Nest, predicted: Nest, masks: Nest
-    ) -> tuple[float, float | None]:
+    ) -> tuple[tf.Tensor, float]:
         for output, mask in zip(tf.nest.flatten(predicted), tf.nest.flatten(masks)):
             _compat.tensors.set_mask(output, mask)
         size = Size(predicted, has_memory=False)
         with _step.running(_step.Step(size=size)):
-            value = float(tf.reduce_sum(losses(targets, predicted, weights)))
-        weight = size.weight()
-        return value, None if weight is None else float(weight.count)
+            value = tf.cast(tf.reduce_sum(losses(targets, predicted, weights)), tf.float64)
+        return value, float(weight.count) if (weight := size.weight()) else 0.0
 
-    each = [(*first, *second[1:]) for first, second in zip(wanted, pieces)]
-    joined = _rows.joined(each, pads=True)
-    values, weights = zip(*itertools.starmap(loss_and_weight, each))
-    # A loss that sums has no weights.
-    of_pieces = np.average(values, weights=weights) if any(weights) else sum(values)
-    return bool(np.isclose(of_pieces, loss_and_weight(*joined)[0], rtol=1e-5, atol=1e-9))
+    # The outputs are copied, because Keras would take the loss from logits that they carry.
+    each = [
+        (*first, tf.nest.map_structure(_fresh_copy, predicted, expand_composites=True), masks)
+        for first, (_, predicted, masks) in zip(wanted, pieces)
+    ]
+    outputs = _compat.tf_internals.tensors_among([predicted for *_, predicted, _ in each])
+    outputs = [output for output in outputs if output.dtype.is_floating]
+    with tf.GradientTape(persistent=True) as tape:
+        tape.watch(outputs)
+        whole = loss_and_weight(*_rows.joined(each, pads=True))[0]
+        values, weights = zip(*itertools.starmap(loss_and_weight, each))
+        # A loss that sums has no weights.
+        shares = np.divide(weights, sum(weights)) if any(weights) else np.ones(len(weights))
+        of_pieces = tf.reduce_sum(tf.stack(values) * shares)
+
+    def gradient(loss: tf.Tensor) -> tf.Tensor:
+        parts = tape.gradient(loss, outputs, unconnected_gradients="zero")
+        return tf.concat([tf.cast(tf.reshape(part, [-1]), tf.float64) for part in parts], 0)
+
+    is_close = bool(np.isclose(of_pieces, whole, rtol=1e-5, atol=1e-9))
+    return is_close and (not outputs or _is_close(gradient(whole), gradient(of_pieces)))
+
+
+def _fresh_copy(output: Nest) -> Nest:
+    if not isinstance(output, tf.Tensor) or not output.dtype.is_floating:
+        return output
+    return tf.identity(tf.cast(output, work_dtype(output.dtype)))

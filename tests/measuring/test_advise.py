@@ -135,6 +135,19 @@ def test_pieces_need_not_be_equal():
     h.assert_close([row.noise], [np.sqrt(np.mean((np.concatenate(own) - whole[0]) ** 2))])
 
 
+def test_a_loss_that_weights_the_pieces_wrongly_does_not_split_on_a_fresh_model():
+    def of_tokens(y_true, y_pred):
+        losses = keras.losses.sparse_categorical_crossentropy(y_true, y_pred, from_logits=True)
+        counts = tf.cast(y_true > 0, "float32")
+        return tf.reduce_sum(losses * counts) / tf.reduce_sum(counts)
+
+    model = keras.Sequential([keras.Input((3, 1)), layers.Dense(4, kernel_initializer="zeros")])
+    model.compile("sgd", of_tokens)
+    labels = np.float32([[1, 2, 3]] * 4 + [[1, 0, 0]] * 4)
+    data = ROWS[:8, :, None], labels
+    assert advise(model, data, batch_size=8, micro_batch_size=4, steps=1).loss_splits is False
+
+
 def test_batches_that_are_each_padded_to_their_own_length():
     model = keras.Sequential([keras.Input((None, 3)), layers.Masking(), Norm(), layers.Dense(1)])
     model.compile("sgd", "mse")
