@@ -11,8 +11,15 @@ from keras_syncbn._compat import Layer, Model, Nest, keras, tf_internals
 from keras_syncbn._layer import layer_search
 
 
-def without_random_layers(model: Model) -> contextlib.AbstractContextManager[None]:
-    return _subclassing.extended(filter(_is_random, layer_search.all_layers(model)), _Inferring)
+@contextlib.contextmanager
+def without_random_layers(model: Model) -> Iterator[None]:
+    layers = list(filter(_is_random, layer_search.all_layers(model)))
+    crops = [x for x in layers if _compat.KERAS_3 and isinstance(x, keras.layers.RandomCrop)]
+    with (
+        _subclassing.extended((layer for layer in layers if layer not in crops), _Inferring),
+        _subclassing.extended(crops, _CroppingInOnePlace),
+    ):
+        yield
 
 
 @contextlib.contextmanager
@@ -47,6 +54,12 @@ def is_users(layer: Layer) -> bool:
     return isinstance(layer, keras.layers.Lambda) or not _is_keras_own(layer)
 
 
+def blends_rows(layer: Layer) -> bool:
+    """Whether the layer is one of Keras's that augment each row with others."""
+    names = {cls.__name__ for cls in type(layer).__mro__}
+    return bool(names & {"CutMix", "MixUp", "Mosaic"}) and _is_random(layer)
+
+
 def _is_keras_own(layer: Layer) -> bool:
     """Whether Keras has written the layer's `call`."""
     return type(layer).call.__module__.partition(".")[0] == keras.__name__
@@ -70,3 +83,12 @@ class _Inferring(_compat.Mixin):
         if "training" in bound.signature.parameters:
             bound.arguments["training"] = False
         return _compat.models.as_keras_calls(call)(*bound.args, **bound.kwargs)
+
+
+class _CroppingInOnePlace(_compat.Mixin):
+    """Keras 3's `RandomCrop` does not crop in inference, so the later layers would not fit."""
+
+    def get_random_transformation(
+        self, data: Nest, training: bool = True, seed: Nest = None
+    ) -> Nest:
+        return 0, 0

@@ -48,6 +48,8 @@ class Setting:
     has_own_step: bool
     has_added_loss: bool
     own_layers: tuple[str, ...]
+    # These random layers, which were off, augment each row with others.
+    blending: tuple[str, ...]
     pads_text: bool
     # A loss takes two passes, and a random layer, which was off, cannot repeat its numbers.
     cannot_repeat: bool
@@ -263,6 +265,12 @@ class Verification:
                 "An embedding's gradient reaches the optimizer dense, where stock's is sparse. "
                 "Their sums were compared. The weights may still move otherwise than stock's, "
                 "because Keras clips each repeat of an index alone, and Keras 3 squares it alone."
+            )
+        if setting.blending and max(setting.replicas, setting.batches, setting.pieces) > 1:
+            notes.append(
+                f"The verdict leaves out {_listed(setting.blending)}, as random layers were off. "
+                "In training, such a layer blends a row only with those of its own part, and a "
+                "single row with none. To blend the whole batch, apply it in the dataset."
             )
         if setting.cannot_repeat:
             notes.append(

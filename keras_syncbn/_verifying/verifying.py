@@ -104,6 +104,9 @@ def verify(
             has_own_step=not _compat.has_keras_training(type(stock)),
             has_added_loss=any(map(_compat.models.added_losses, layer_search.all_layers(stock))),
             own_layers=_own_layers(stock),
+            blending=tuple(
+                x.name for x in layer_search.all_layers(stock) if layer_modes.blends_rows(x)
+            ),
             pads_text=any(map(_pads_text, layer_search.all_layers(stock))),
             cannot_repeat=getattr(ours.train_function, "takes_whole_loss", False)
             and not all(map(_compat.experiments.can_repeat, layer_search.all_layers(stock))),

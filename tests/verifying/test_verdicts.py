@@ -99,6 +99,25 @@ def test_float32_decides_where_16_bits_cannot():
     assert found.equal and found.floor < 0.01 and "float32" in str(found)
 
 
+def augmented(make):
+    def build():
+        stack = [make(), layers.Flatten(), layers.Dense(2)]
+        return compiled(keras.Sequential([keras.Input((5, 5, 3)), *stack]), "mse", "sgd")
+
+    images = np.random.default_rng(0).normal(size=(9, 5, 5, 3)).astype("float32")
+    return verified(build, (images, DATA[1][:9]), replicas=0, micro_batch_size=4)
+
+
+def test_a_random_crop_keeps_its_size():
+    assert augmented(lambda: layers.RandomCrop(3, 4)).equal
+
+
+@pytest.mark.skipif(not h.KERAS_3, reason="Keras 2 has no such layer.")
+def test_a_random_layer_that_blends_rows_is_named():
+    text = " ".join(str(augmented(lambda: layers.MixUp(name="blend"))).split())
+    assert "leaves out blend" in text
+
+
 def test_other_randomness_is_named():
     def build():
         noisy = layers.Lambda(lambda x: x + 9 * tf.random.normal(tf.shape(x)))
