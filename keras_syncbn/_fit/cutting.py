@@ -1,6 +1,7 @@
 """Cuts each replica's rows of a batch into the same number of pieces."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -9,6 +10,9 @@ import tensorflow as tf
 
 from keras_syncbn import _collectives, _compat, _replicas, _rows
 from keras_syncbn._compat import Nest
+
+# These are the ways in which Python and TensorFlow complain of a size that is not known.
+_UNKNOWN_SIZE = re.compile(r"NoneType|None, |\(None\)|[uU]nknown (rank|TensorShape)")
 
 
 class Cut:
@@ -56,9 +60,17 @@ class Cut:
 
     @contextlib.contextmanager
     def explaining_errors(self) -> Iterator[None]:
-        """Adds the likely cause to an op's error, if a piece is empty."""
+        """Adds the likely cause to an error, if a piece is empty or its rows were not known."""
         try:
             yield
+        except (TypeError, ValueError) as error:
+            if _replicas.is_default(self._strategy) or not _UNKNOWN_SIZE.search(str(error)):
+                raise
+            raise ValueError(
+                f"{error}\n\nWith `micro_batch_size` on replicas, the number of rows is unknown "
+                "while the step is traced. If that is the cause, write `tf.shape(x)[0]` for "
+                "`x.shape[0]`, and give `tf.squeeze` an axis."
+            ) from error
         except tf.errors.InvalidArgumentError as error:
             if all(map(all, self.own_rows)):
                 raise

@@ -82,9 +82,9 @@ class SplitDriver(Driver):
             self._forget_traces()  # With sample weights, say, a loss may have other needs.
         self._structure = structure
         cut = cutting.Cut(self._strategy, batch, self._size, may_shift=not self._normalizes)
-        piece = self._pieces_of(cut, spec)
         returned = []
         with self._all_or_nothing() as memories, cut.explaining_errors():
+            piece = self._pieces_of(cut, spec)
             if self._kind != "predict" and (self._kept.needs or not self._has_run):
                 self._first_pass.run(cut, piece)
             for number in range(cut.count):

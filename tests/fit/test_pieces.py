@@ -277,6 +277,15 @@ def test_without_normalization_no_piece_is_empty_that_need_not_be():
     assert_as_stock(2, reflected, dice, replicas=2)
 
 
+def test_code_that_needs_the_rows_while_tracing_is_explained():
+    def reshaping(y_true, y_pred):
+        return tf.reshape(y_true - y_pred, (y_pred.shape[0], -1)) ** 2
+
+    data = tf.data.Dataset.from_tensor_slices((X, Y)).batch(8, drop_remainder=True)
+    with pytest.raises(ValueError, match="`micro_batch_size` on replicas"):
+        started(2, linear, reshaping, replicas=2).fit(data, verbose=0)
+
+
 def test_an_op_that_fails_on_an_empty_piece_is_explained():
     with pytest.raises(tf.errors.InvalidArgumentError, match="a piece without rows"):
         started(2, reflected, replicas=2).predict(X[:1], verbose=0)
