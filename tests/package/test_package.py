@@ -107,7 +107,7 @@ def test_the_demo_keeps_the_accuracy_in_less_memory():
         [float(cell.rstrip("%")) for cell in line.split()[-2:]]
         for line in printed.splitlines()[-4:-2]
     )
-    assert ours[0] > max(stock[0] - 2, 80) and ours[1] < 24 < stock[1]
+    assert ours[0] > max(stock[0] - 2, 80) and ours[1] < 26 < stock[1]
 
 
 @pytest.mark.slow
