@@ -16,7 +16,7 @@ from keras_syncbn._verifying.verification import Verification
 from keras_syncbn._verifying.verifying import verify
 from keras_syncbn._warnings import SyncBNWarning
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "Advice",
     "Audit",

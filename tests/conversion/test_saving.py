@@ -21,6 +21,7 @@ RELEASES = {
     "0.1.1": (FIXTURES / GENERATION, saved.start),
     "0.2.0": (FIXTURES / "0.2.0" / GENERATION, saved.start_with_every_mode),
     "0.3.0": (FIXTURES / "0.3.0" / GENERATION, saved.start_prepared),
+    "0.4.0": (FIXTURES / "0.4.0" / GENERATION, saved.start_in_pieces),
 }
 
 
