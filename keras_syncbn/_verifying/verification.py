@@ -44,6 +44,7 @@ class Setting:
     pieces: int
     # These are the options in which the prepared layers differ from the stock ones.
     layer_changes: frozenset[str]
+    is_size_lowered: bool
     is_synchronized: bool
     has_own_step: bool
     has_added_loss: bool
@@ -250,6 +251,11 @@ class Verification:
             notes.append(
                 "The batch was not split. Pass the `strategy` or the `micro_batch_size` that you "
                 "will train with."
+            )
+        if setting.is_size_lowered and self.equal is False:
+            notes.append(
+                "`micro_batch_size` was lowered, so that these rows make two pieces. If it is not "
+                "below a replica's rows in training either, drop it, as it splits nothing."
             )
         if self.equal and setting.has_own_step:
             notes.append(

@@ -100,6 +100,7 @@ def verify(
             steps,
             -(-own_rows // (size or own_rows)),
             changes,
+            is_size_lowered=size != options.get("micro_batch_size"),
             is_synchronized=all(layer.synchronized for layer in layer_search.normalizations(ours)),
             has_own_step=not _compat.has_keras_training(type(stock)),
             has_added_loss=any(map(_compat.models.added_losses, layer_search.all_layers(stock))),

@@ -99,6 +99,11 @@ def test_float32_decides_where_16_bits_cannot():
     assert found.equal and found.floor < 0.01 and "float32" in str(found)
 
 
+def test_a_lowered_micro_batch_size_is_named():
+    found = verified(lambda: network(Norm()), replicas=0, micro_batch_size=9)
+    assert_reports(found, "normalization", "`micro_batch_size` was lowered")
+
+
 def augmented(make):
     def build():
         stack = [make(), layers.Flatten(), layers.Dense(2)]
