@@ -130,8 +130,9 @@ class Advice:
                 "`keras_syncbn.WholeBatchLoss`. Then check it with `keras_syncbn.verify`."
             )
         if memory:
-            way = "with recomputing" if "recompute" in self.options else "as it is"
-            way += f", in pieces of {split.rows}" * (split.pieces_of_batch > 1)
+            ways = ["with recomputing"] * ("recompute" in self.options)
+            ways += [f"in pieces of {split.rows}"] * (split.pieces_of_batch > 1)
+            way = ", ".join(ways) or "as they are"
             found.append(
                 f"A device's {split.own_rows} rows fit {way}. They need {_rounded(memory.peak)} of "
                 f"the {memory.budget:g} MB, where stock Keras needs about {_rounded(memory.stock)}."

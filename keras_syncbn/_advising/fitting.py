@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import math
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,10 +13,11 @@ import tensorflow as tf
 from keras_syncbn import _compat, _rows
 from keras_syncbn._advising.advice import Split
 from keras_syncbn._advising.lines import GROWTH, Line, Peak
-from keras_syncbn._compat import Config, Model, Nest, experiments
+from keras_syncbn._compat import Config, Model, Nest, Optimizer, experiments
 from keras_syncbn._conversion import conversion
 from keras_syncbn._fit import holdings
 from keras_syncbn._losses import imagined_replicas
+from keras_syncbn._recomputing import savings
 from keras_syncbn._verifying import builds
 
 _MB = 2**20
@@ -25,8 +27,8 @@ _CAUTION = 0.85
 _FEWEST = 2
 # Without recomputing, a prepared model takes at most this many times the rows of a stock one.
 _MOST_GAIN = 2.5
-# A peak that varies is the highest of this many steps.
-_REPEATS = 4
+# A peak varies from step to step, so a trial takes up to this many, for as long as these seconds.
+_MOST_STEPS, _SECONDS, _SECONDS_FOR_ALL_ROWS = 12, 0.15, 1.5
 _OF_LOSS = (
     " The loss's arguments are held for the whole batch too. A loss that treats each row alone "
     "does not need that: compile one of Keras's own, or give `prepare` a `micro_batch_size` with "
@@ -50,8 +52,9 @@ class Fitter:
                 "TF_CPU_ALLOCATOR_USE_BFC=true before TensorFlow runs its first op."
             ) from error
         self._per_row = 0.0
-        self._repeats = 1
-        self._holds_whole_loss = False  # in the latest trials
+        # The latest trials have shown these.
+        self._holds_whole_loss = False
+        self._poor_saving: str | None = None
 
     def first_that_fits(self) -> tuple[Config, float]:
         """Returns the options, which have yet to be confirmed, and the MB that stock Keras needs.
@@ -68,16 +71,16 @@ class Fitter:
             return {}, stock_mb
         options = {"recompute": True}
         line, rows = self._line(options, first)
-        if rows == self._rows:
+        if rows == self._rows and self._poor_saving != "no":
             return options, stock_mb
         last = max(line.peaks)
         self._per_row = max(line.slope("with_room"), line.peaks[last].step / last / 4)
         # Pieces also hold the whole batch, and one more copy of the gradients.
         more = _megabytes(self._of_rows(self._rows)) * (1 - last / self._rows) + self._weights_mb
-        size = round(_CAUTION * line.rows_within(self._budget - more))
+        size = round(_CAUTION * line.estimated_rows(self._budget - more))
         if line.is_bent:
             size //= 4  # The loss takes most of the memory, and the next trials have four pieces.
-        return options | {"micro_batch_size": self._even(size)}, stock_mb
+        return self._in_pieces(options, size), stock_mb
 
     def confirmed(self, options: Config) -> tuple[Config, float]:
         """Measures the real step with these options, and makes the pieces smaller until it fits."""
@@ -91,6 +94,11 @@ class Fitter:
             )
             peak = peak._replace(held=peak.held + unseen)
             if (needed := peak.with_room) <= self._budget:
+                if size and self._poor_saving == "little":
+                    options = self._in_pieces(options, size)
+                    continue
+                if self._poor_saving == "no":
+                    del options["recompute"]
                 return options, peak.total
             if size == 1 or (self._rows == 1 and "recompute" in options):
                 raise ValueError(
@@ -104,27 +112,28 @@ class Fitter:
                 continue
             size, per_row = size or self._rows, self._per_row or peak.step / self._rows
             fewer = max(1, math.ceil((needed - self._budget) / per_row), size // 16)
-            options = options | {"micro_batch_size": self._even(size - fewer)}
+            options = self._in_pieces(options, max(size - fewer, size // 4))
 
-    def _even(self, size: int) -> int:
-        """Returns the largest size up to this that leaves no very short last piece."""
+    def _in_pieces(self, options: Config, size: int) -> Config:
+        """Returns the options for the largest size up to this that leaves no very short piece."""
         size = max(1, min(size, self._rows - 1))
         while 0 < self._rows % size < size / 4:
             size -= 1
-        return size
+        recomputes = options.get("recompute") and not self._poor_saving
+        return ({"recompute": True} if recomputes else {}) | {"micro_batch_size": size}
 
     def _line(self, options: Config | None, first: int) -> tuple[Line, int]:
         with self._trials(options, any_rows=True) as measure:
             line = Line(measure)
-            rows = line.grow(first, self._rows, self._budget)
-        if line.is_bent:  # A few large matrices make the peak, and do not always meet.
-            self._repeats = _REPEATS
-        return line, rows
+            return line, line.grow(first, self._rows, self._budget)
 
     @contextlib.contextmanager
     def _trials(self, options: Config | None, any_rows: bool) -> Iterator[Callable[[int], Peak]]:
         """Yields a function that measures a step of a new model. Without options it is stock."""
+        gc.collect()  # Keras's objects refer to each other, and hold the last trial's memory.
+        before = self._in_use()
         model = builds.made_by("advise", self._build, tf.distribute.get_strategy())
+        fewest_steps = _shorten_accumulation(model)
         self._weights_mb = _megabytes(list(map(_compat.layers.raw, model.trainable_weights)))
         if options is not None:
             conversion.prepare(model, **options)
@@ -137,20 +146,27 @@ class Fitter:
             if not has_run or self._device != "CPU:0":
                 steps(batch)
             has_run = True
-            held = _megabytes([batch, _variables(model)]) + self._weights_mb * bool(pieces)
-            peaks = [self._peak_of(lambda: steps(batch)) for _ in range(self._repeats)]
+            counted = _megabytes(_variables(model)) + self._weights_mb * bool(pieces)
+            held = _megabytes(batch) + max(counted, self._in_use() - before)
+            is_last = rows == self._rows and not any_rows
+            end = time.monotonic() + (_SECONDS_FOR_ALL_ROWS if is_last else _SECONDS)
+            peaks = [self._peak_of(lambda: steps(batch)) for _ in range(fewest_steps)]
+            while len(peaks) < _MOST_STEPS and time.monotonic() < end:
+                peaks.append(self._peak_of(lambda: steps(batch)))
             return Peak(held, max(peaks))
 
         with imagined_replicas.being_one_of(1 if options is None else self._replicas):
             steps = _with_any_rows(model, self._batch) if any_rows else _as_in_fit(model)
             yield measure
         self._holds_whole_loss = getattr(model.train_function, "takes_whole_loss", False)
-        # Keras's objects refer to each other, and the next trial needs their memory.
+        self._poor_saving = savings.poor_saving(model)
         model = steps = None  # type: ignore[assignment]
-        gc.collect()
+
+    def _in_use(self, kind: str = "current") -> float:
+        return tf.config.experimental.get_memory_info(self._device)[kind] / _MB
 
     def _peak_of(self, step: Callable[[], object]) -> float:
-        before = tf.config.experimental.get_memory_info(self._device)["current"]
+        before = self._in_use()
         tf.config.experimental.reset_memory_stats(self._device)
         with contextlib.ExitStack() as stack:
             # Garbage that is freed in the step would hide some of its peak.
@@ -158,10 +174,24 @@ class Fitter:
             gc.disable()
             step()
         tf.test.experimental.sync_devices()
-        return max(0, tf.config.experimental.get_memory_info(self._device)["peak"] - before) / _MB
+        return max(0, self._in_use("peak") - before)
 
     def _of_rows(self, rows: int) -> Nest:
         return _rows.between(self._batch, 0, rows)
+
+
+def _shorten_accumulation(model: Model) -> int:
+    """Has any two steps in a row hold an update. Returns how many steps a trial needs for one."""
+    accumulating = [
+        each for each in _optimizers(model) if getattr(each, "gradient_accumulation_steps", None)
+    ]
+    for optimizer in accumulating:
+        optimizer.gradient_accumulation_steps = 2
+    return 2 if accumulating else 1
+
+
+def _optimizers(model: Model) -> list[Optimizer]:
+    return [getattr(each, "inner_optimizer", each) for each in holdings.optimizers_in(model)]
 
 
 def _with_any_rows(model: Model, batch: Nest) -> Callable[[Nest], object]:
@@ -186,8 +216,9 @@ def _as_in_fit(model: Model) -> Callable[[Nest], object]:
 
 
 def _variables(model: Model) -> list[tf.Variable]:
-    inner = [getattr(each, "inner_optimizer", each) for each in holdings.optimizers_in(model)]
-    state = [_compat.layers.raw(v) for each in inner for v in experiments.state_of(each)]
+    state = [
+        _compat.layers.raw(v) for each in _optimizers(model) for v in experiments.state_of(each)
+    ]
     return list(
         {id(v): v for v in [*state, *(v for _, v in holdings.variables_of(model))]}.values()
     )

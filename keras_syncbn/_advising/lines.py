@@ -131,6 +131,12 @@ class Line:
             slope = (self.peaks[more].with_room - own) / (more - rows)
         return math.floor(rows + (budget - own) / slope)
 
+    def estimated_rows(self, budget: float) -> int:
+        """Returns the same. If no trial has fitted, it goes in proportion from the smallest."""
+        rows, peak = min(self.peaks.items())
+        part = (budget - peak.held) / max(peak.with_room - peak.held, 1e-6)
+        return self.rows_within(budget) or max(0, int(rows * part))
+
     def total_at(self, rows: int) -> float:
         last = max(self.peaks)
         return self.peaks[last].total + (rows - last) * self.slope("total")

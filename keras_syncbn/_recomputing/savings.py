@@ -28,9 +28,9 @@ class Savings:
 
     def warn_if_little(self) -> None:
         cause = self.expects_gradient and self._cause()
-        if cause and not vars(self.model).get("_syncbn_warned"):
-            vars(self.model)["_syncbn_warned"] = True
+        if cause and not poor_saving(self.model):
             amount = "little" if any(each.dropped for each in self.passes) else "no"
+            vars(self.model)["_syncbn_warned"] = amount
             _warnings.warn(
                 f"Model '{self.model.name}' has `recompute=True`, but saves {amount} memory, "
                 f"because {cause}."
@@ -58,3 +58,8 @@ class Savings:
                 "Use `micro_batch_size`"
             )
         return None
+
+
+def poor_saving(model: Model) -> str | None:
+    """Returns "little" or "no" if the model has warned that it saves that much memory."""
+    return vars(model).get("_syncbn_warned")

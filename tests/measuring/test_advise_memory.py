@@ -1,5 +1,7 @@
 """`advise` with `memory_mb`. TensorFlow counts memory only if it is told before it starts."""
 
+import gc
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -44,7 +46,27 @@ def advised_pairs(budget, replicas):
     return ksb.advise(small, data, memory_mb=budget, steps=1, verbose=0, **split)
 
 
+def wide():
+    stack = [keras.layers.Dense(1024, "relu"), keras.layers.Dense(1024, "relu")]
+    model = keras.Sequential([keras.Input((4,)), *stack, keras.layers.Dense(4)])
+    model.compile(h.SGD(gradient_accumulation_steps=5), "mse")
+    return model
+
+
+def check_accumulation_without_recomputing():
+    x, memory = X.reshape(-1, 4), lambda: tf.config.experimental.get_memory_info("CPU:0")
+    advice = ksb.advise(wide, (x, x), batch_size=4096, memory_mb=48, steps=1, verbose=0)
+    assert list(advice.options) == ["micro_batch_size"], advice
+    gc.collect()
+    before, model = memory()["current"], ksb.prepare(wide(), **advice.options)
+    tf.config.experimental.reset_memory_stats("CPU:0")
+    for _ in range(5):
+        model.train_on_batch(x[:4096], x[:4096])
+    assert 24 < (memory()["peak"] - before) / 2**20 <= 48, advice
+
+
 def work():
+    check_accumulation_without_recomputing()
     peaks, measure = [], fitting.Fitter._peak_of
     fitting.Fitter._peak_of = lambda *given: peaks.append(measure(*given)) or peaks[-1]
     advice = advised(8)
@@ -85,6 +107,11 @@ def test_trials_allow_for_a_peak_that_grows_with_the_square_of_the_rows():
     assert grown.grow(2, 5000, 100) == pytest.approx(945, rel=0.1)
     assert run.run_up_to(2, 5000, 100).with_room > 100
     assert max(peak.total for line in (grown, run) for peak in line.peaks.values()) <= 125
+
+
+def test_a_budget_below_every_trial_still_gives_many_rows():
+    line = Line(lambda rows: Peak(10, rows / 112))
+    assert line.grow(1000, 2000, 20) == 1000 and line.estimated_rows(19) in (899, 900)
 
 
 def test_scratch_space_on_few_rows_is_not_taken_for_theirs():
