@@ -144,7 +144,7 @@ def sum_all(values: Sequence[tf.Tensor | tf.IndexedSlices | None]) -> list[tf.Te
     by_dtype = defaultdict(list)
     for index, value in enumerate(values):
         if isinstance(value, tf.IndexedSlices):
-            results[index] = tf.distribute.get_replica_context().all_reduce("SUM", value)
+            results[index] = _sum_sparse(value)
         elif value is not None:
             by_dtype[_WIDER.get(value.dtype, value.dtype)].append((index, value))
     for dtype, members in by_dtype.items():
@@ -153,6 +153,17 @@ def sum_all(values: Sequence[tf.Tensor | tf.IndexedSlices | None]) -> list[tf.Te
             total.set_shape(value.shape)
             results[index] = tf.cast(total, value.dtype)
     return results
+
+
+def _sum_sparse(own: tf.IndexedSlices) -> tf.IndexedSlices:
+    """TensorFlow crashes if no replica has a row. So each sends one more, with the index -1."""
+    row = tf.zeros(tf.concat([[1], tf.shape(own.values)[1:]], 0), own.dtype)
+    values = tf.concat([own.values, row], 0)
+    padded = tf.IndexedSlices(values, tf.concat([own.indices, [-1]], 0), own.dense_shape)
+    total = tf.distribute.get_replica_context().all_reduce("SUM", padded)
+    real = tf.where(total.indices >= 0)[:, 0]
+    values, indices = (tf.gather(part, real) for part in (total.values, total.indices))
+    return tf.IndexedSlices(values, indices, total.dense_shape)
 
 
 def sum_on_host(value: tf.Tensor) -> tf.Tensor:

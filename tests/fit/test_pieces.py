@@ -78,6 +78,15 @@ def test_dict_inputs_class_weights_and_sparse_gradients():
     assert_as_stock(2, build, "sparse_categorical_crossentropy", data=data, fitting=fitting)
 
 
+def test_an_embedding_whose_gradient_is_zero_on_all_replicas():
+    def build():
+        table = layers.Embedding(5, 3, embeddings_initializer=keras.initializers.GlorotUniform(3))
+        return keras.Sequential([keras.Input((), dtype="int32"), table, dense(2, "sigmoid")])
+
+    weights = np.float32(np.arange(13) < 9)
+    assert_as_stock(2, build, data=(np.arange(13) % 4, Y, weights), replicas=2)
+
+
 def test_the_step_is_traced_as_often_for_many_pieces_as_for_two():
     def traces(rows):
         calls = []
