@@ -41,7 +41,8 @@ class Savings:
         if not self.passes:
             return (
                 "no gradient in the function or loop that calls it reads its activations. Trace "
-                "the whole step in one `tf.function`, or stop the tape if it needs no gradient"
+                "the whole step in one `tf.function`, or stop the tape if it needs no gradient. A "
+                "model of one layer has nothing to recompute"
             )
         dropped, in_functions, in_backward_pass = zip(*self.passes)
         if sum(in_functions) > sum(dropped):
