@@ -81,7 +81,7 @@ class Memory(NamedTuple):
 
     budget: float
     peak: float
-    stock: float
+    stock: float | None
     shapes_vary: bool
 
 
@@ -127,15 +127,17 @@ class Advice:
             found.append(
                 "First of all: your step mixes the rows of a batch outside its compiled loss, and "
                 "would see only one piece at a time. That part belongs in "
-                "`keras_syncbn.WholeBatchLoss`. Then check it with `keras_syncbn.verify`."
+                "`keras_syncbn.WholeBatchLoss`, and `add_loss` takes a mean, not a sum. Then check "
+                "it with `keras_syncbn.verify`."
             )
         if memory:
             ways = ["with recomputing"] * ("recompute" in self.options)
             ways += [f"in pieces of {split.rows}"] * (split.pieces_of_batch > 1)
             way = ", ".join(ways) or "as they are"
+            stock = "more" if memory.stock is None else f"about {_rounded(memory.stock)}"
             found.append(
                 f"A device's {split.own_rows} rows fit {way}. They need {_rounded(memory.peak)} of "
-                f"the {memory.budget:g} MB, where stock Keras needs about {_rounded(memory.stock)}."
+                f"the {memory.budget:g} MB, where stock Keras needs {stock}."
             )
         return found
 

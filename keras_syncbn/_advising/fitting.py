@@ -29,6 +29,8 @@ _FEWEST = 2
 _MOST_GAIN = 2.5
 # A peak varies from step to step, so a trial takes up to this many, for as long as these seconds.
 _MOST_STEPS, _SECONDS, _SECONDS_FOR_ALL_ROWS = 12, 0.15, 1.5
+# The scratch space of a convolution may double a peak on few rows. More is due to the rows.
+_TELLING_GROWTH = 2.5
 _OF_LOSS = (
     " The loss's arguments are held for the whole batch too. A loss that treats each row alone "
     "does not need that: compile one of Keras's own, or give `prepare` a `micro_batch_size` with "
@@ -56,13 +58,14 @@ class Fitter:
         self._holds_whole_loss = False
         self._poor_saving: str | None = None
 
-    def first_that_fits(self) -> tuple[Config, float]:
+    def first_that_fits(self) -> tuple[Config, float | None]:
         """Returns the options, which have yet to be confirmed, and the MB that stock Keras needs.
 
-        The latter is extrapolated if it is beyond the budget.
+        Beyond the budget, the latter is extrapolated, or None if the trials have not shown how.
         """
         stock, of_stock = self._line(None, _FEWEST)
-        stock_mb = stock.total_at(self._rows)
+        is_known = self._rows <= 2 * max(stock.peaks) or stock.growth > _TELLING_GROWTH
+        stock_mb = stock.total_at(self._rows) if is_known else None
         if of_stock == self._rows and self._replicas == 1:
             return {}, stock_mb
         # Stock Keras gathers no loss. What that adds on replicas is seen from fewer rows.

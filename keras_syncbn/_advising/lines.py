@@ -20,6 +20,8 @@ _MOST_EXCESS = 1.25
 _WORTH_A_TRIAL = 1.7
 # A peak is level if twice the rows raise it by less than this.
 _LEVEL = 1.1
+# By chance, one peak is hardly ever this many times another.
+_CLEARLY = 1.4
 
 
 class Peak(NamedTuple):
@@ -89,12 +91,16 @@ class Line:
                 return peak
             # It takes three trials to see a bend.
             wanted = min((4 if len(self.peaks) > 2 else 2) * rows, target)
-            if len(self.peaks) > 1 and self.total_at(wanted) > _MOST_EXCESS * budget:
+            if len(self.peaks) == 1 or self.growth < _CLEARLY:
+                is_safe = len(self.peaks) > 1 and self._safe_rows(wanted, budget) == wanted
+                rows = wanted if is_safe else min(2 * rows, target)
+            elif self.total_at(wanted) > _MOST_EXCESS * budget:
                 return Peak(peak.held, self.total_at(target) - peak.held)
-            rows = self._safe_rows(wanted, budget) if len(self.peaks) > 1 else wanted
+            else:
+                rows = self._safe_rows(wanted, budget)
 
     @property
-    def bend(self) -> float:
+    def _bend(self) -> float:
         """The MB for each square of the rows, as a loss needs that pairs each row with each."""
         last = max(self.peaks)
         rows, peaks = zip(*[*self._below_last().items(), (last, self.peaks[last])][-3:])
@@ -103,12 +109,19 @@ class Line:
 
     @property
     def is_bent(self) -> bool:
-        """Whether most of the last step's peak has grown with the square of the rows."""
-        return self.bend * (last := max(self.peaks)) ** 2 > self.peaks[last].step / 2
+        """Whether the peak has clearly grown faster than the rows."""
+        last = max(self.peaks)
+        few = max((rows for rows in self.peaks if rows <= last // 2), default=last)
+        return self.peaks[last].step / last > _CLEARLY * self.peaks[few].step / few
+
+    @property
+    def growth(self) -> float:
+        """How many times the first trial's step the last one's has taken."""
+        return self.peaks[max(self.peaks)].step / max(self.peaks[min(self.peaks)].step, 1e-6)
 
     def _safe_rows(self, wanted: int, budget: float) -> int:
         """Returns the most rows up to these that the next trial may have, but at least one more."""
-        last, before, bend = max(self.peaks), max(self._below_last()), self.bend
+        last, before, bend = max(self.peaks), max(self._below_last()), self._bend
         wanted = min(wanted, 2 * last) if self.is_bent else wanted
 
         def expected(rows: int) -> float:

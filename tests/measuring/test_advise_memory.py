@@ -72,8 +72,8 @@ def work():
     advice = advised(8)
     assert advice.options["recompute"] and advice.options["micro_batch_size"] > 1, advice
     assert 4 < advice.peak_mb <= 8 and max(peaks) < 12, (advice, peaks)
+    assert (advice := advised(500)).options == {} and not dispatch._compiled
     assert "where stock Keras needs about" in " ".join(str(advice).split())
-    assert advised(500).options == {} and not dispatch._compiled
     with pytest.raises(ValueError, match=r"Not even one row.*needs about.*batch\.$"):
         advised(1)
     with pytest.raises(ValueError, match=r"Not even one row.*`loss_splits=True`"):
@@ -112,6 +112,11 @@ def test_trials_allow_for_a_peak_that_grows_with_the_square_of_the_rows():
 def test_a_budget_below_every_trial_still_gives_many_rows():
     line = Line(lambda rows: Peak(10, rows / 112))
     assert line.grow(1000, 2000, 20) == 1000 and line.estimated_rows(19) in (899, 900)
+
+
+def test_a_chance_rise_in_the_peak_of_pieces_refuses_nothing():
+    line = Line(lambda rows: Peak(0, 13 if rows < 80 else 17))
+    assert line.run_up_to(40, 4000, 20).step == 17 and not line.is_bent
 
 
 def test_scratch_space_on_few_rows_is_not_taken_for_theirs():
