@@ -178,6 +178,11 @@ def towards_one(reduction="sum_over_batch_size"):
     return lambda values: Mse(reduction=reduction)(tf.ones_like(values), values)
 
 
+class TowardsOne(keras.regularizers.Regularizer):
+    def __call__(self, values):
+        return towards_one()(values)
+
+
 class Anchored(layers.Dense):
     """Adds a loss on fixed points, as for a boundary condition."""
 
@@ -211,7 +216,7 @@ def averaged_sum(values):
 
 
 PLACES = {
-    "a weight's regularizer": lambda: linear(kernel_regularizer=towards_one()),
+    "a weight's regularizer": lambda: linear(kernel_regularizer=TowardsOne()),
     "a sum that a layer averages": lambda: linear(dense(3), Adding(lambda _, x: averaged_sum(x))),
     "fixed points": lambda: linear(Anchored(3, kernel_initializer="identity")),
     "a summed penalty on weights": lambda: linear(cls=Penalizing),
