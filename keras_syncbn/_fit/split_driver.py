@@ -85,7 +85,7 @@ class SplitDriver(Driver):
         returned = []
         with self._all_or_nothing() as memories, cut.explaining_errors():
             piece = self._pieces_of(cut, spec)
-            if self._kind != "predict" and (self._kept.needs or not self._has_run):
+            if self._kept.needs or not self._has_run:
                 self._first_pass.run(cut, piece)
             for number in range(cut.count):
                 function, arguments = piece(number)

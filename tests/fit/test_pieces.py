@@ -87,6 +87,20 @@ def test_an_embedding_whose_gradient_is_zero_on_all_replicas():
     assert_as_stock(2, build, data=(np.arange(13) % 4, Y, weights), replicas=2)
 
 
+@pytest.mark.parametrize("replicas", [0, 2])
+def test_predictions_of_a_model_whose_layer_takes_a_whole_batch_loss(replicas):
+    class Adding(layers.Layer):
+        def call(self, x):
+            self.add_loss(ksb.WholeBatchLoss(dice)(tf.ones_like(x), x))
+            return x
+
+    ours, stock = (
+        started(size, lambda: linear(Adding()), replicas=count)
+        for size, count in ((2, replicas), (None, 0))
+    )
+    h.assert_close(*([model.predict(X, 9, verbose=0)] for model in (ours, stock)))
+
+
 def test_the_step_is_traced_as_often_for_many_pieces_as_for_two():
     def traces(rows):
         calls = []
