@@ -31,6 +31,8 @@ _MOST_GAIN = 2.5
 _MOST_STEPS, _SECONDS, _SECONDS_FOR_ALL_ROWS = 12, 0.15, 1.5
 # The scratch space of a convolution may double a peak on few rows. More is due to the rows.
 _TELLING_GROWTH = 2.5
+# Pieces that fit are tried again if there is room for this many times their rows.
+_WORTH_A_TRACE = 1.5
 _OF_LOSS = (
     " The loss's arguments are held for the whole batch too. A loss that treats each row alone "
     "does not need that: compile one of Keras's own, or give `prepare` a `micro_batch_size` with "
@@ -86,7 +88,9 @@ class Fitter:
         return self._in_pieces(options, size), stock_mb
 
     def confirmed(self, options: Config) -> tuple[Config, float]:
-        """Measures the real step with these options, and makes the pieces smaller until it fits."""
+        """Measures the real step with these options, and makes the pieces fit the budget."""
+        best: tuple[Config, float] | None = None
+        too_large = self._rows
         while True:
             size = options.get("micro_batch_size")
             with self._trials(options, any_rows=False) as measure:
@@ -102,7 +106,15 @@ class Fitter:
                     continue
                 if self._poor_saving == "no":
                     del options["recompute"]
-                return options, peak.total
+                best, fitting = (options, peak.total), size or self._rows
+                spare = (self._budget - peak.held) / max(needed - peak.held, 1e-6)
+                larger = min(int(_CAUTION * spare * fitting), too_large - 1)
+                if larger < _WORTH_A_TRACE * fitting:
+                    return best
+                options = self._in_pieces(options, larger)
+                continue
+            if best:
+                return best
             if size == 1 or (self._rows == 1 and "recompute" in options):
                 raise ValueError(
                     f"Not even one row at a time fits `memory_mb={self._budget:g}`. That needs "
@@ -113,7 +125,8 @@ class Fitter:
             if size is None and "recompute" not in options:
                 options = options | {"recompute": True}
                 continue
-            size, per_row = size or self._rows, self._per_row or peak.step / self._rows
+            size = too_large = size or self._rows
+            per_row = self._per_row or peak.step / self._rows
             fewer = max(1, math.ceil((needed - self._budget) / per_row), size // 16)
             options = self._in_pieces(options, max(size - fewer, size // 4))
 

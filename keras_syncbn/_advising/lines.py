@@ -20,6 +20,8 @@ _MOST_EXCESS = 1.25
 _WORTH_A_TRIAL = 1.7
 # A peak is level if twice the rows raise it by less than this.
 _LEVEL = 1.1
+# A peak may rise in steps, so a slope is taken from a trial with at most this part of the rows.
+_APART = 0.75
 # By chance, one peak is hardly ever this many times another.
 _CLEARLY = 1.4
 
@@ -55,14 +57,18 @@ class Line:
                     break
                 rows = min(2 * rows, target)
                 continue
-            if target <= GROWTH * rows and self._safe_rows(target, budget) == target:
+            # The gradients of the weights may have hidden what the rows add so far.
+            safe = rows * (_MOST_EXCESS * budget - peak.held) / max(peak.step, 1e-6)
+            reaches = target <= (
+                GROWTH * rows if self.growth > _CLEARLY else min(safe, GROWTH * rows)
+            )
+            if reaches and self._safe_rows(target, budget) == target:
                 rows = target  # A line may be off by that much, and the whole batch is best.
                 continue
             most = self.rows_within(budget)
-            if len(self._below_last()) > 1 and most < min(target, _WORTH_A_TRIAL * rows):
+            reach = _WORTH_A_TRIAL if len(self._below_last()) > 1 else _LEVEL
+            if most < min(target, reach * rows):
                 break
-            # The gradients of the weights may have hidden what the rows add so far.
-            safe = rows * (_MOST_EXCESS * budget - peak.held) / max(peak.step, 1e-6)
             rows = self._safe_rows(int(min(most, safe, GROWTH * rows, target)), budget)
         return (
             target
@@ -162,10 +168,11 @@ class Line:
         return max((getattr(self.peaks[many], kind) - getattr(low, kind)) / (many - few), 1e-6)
 
     def _below_last(self) -> dict[int, Peak]:
-        """Returns the trials that took less than the last, and one of no rows.
+        """Returns the trials well below the last, and one of no rows.
 
         With only the latter, the step is taken to grow in proportion, the most that is usual.
         """
-        *earlier, (_, last) = points = sorted(self.peaks.items())
+        *earlier, (most, last) = points = sorted(self.peaks.items())
         none = points[0][1]._replace(step=0)
-        return {0: none} | {rows: peak for rows, peak in earlier if peak.step <= last.step}
+        apart = ((rows, peak) for rows, peak in earlier if rows <= _APART * most)
+        return {0: none} | {rows: peak for rows, peak in apart if peak.step <= last.step}

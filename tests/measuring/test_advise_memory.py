@@ -119,6 +119,11 @@ def test_a_chance_rise_in_the_peak_of_pieces_refuses_nothing():
     assert line.run_up_to(40, 4000, 20).step == 17 and not line.is_bent
 
 
+def test_two_close_trials_with_one_peak_allow_no_leap():
+    line = Line(lambda rows: Peak(4, 2 ** np.ceil(np.log2(rows / 3))))
+    assert line.grow(32, 190, 24) < 64 and max(line.peaks) < 97
+
+
 def test_scratch_space_on_few_rows_is_not_taken_for_theirs():
     line = Line(lambda rows: Peak(0, (64 if rows < 4 else 32) + rows))
     assert line.grow(2, 64, 50 * 1.12) in (17, 18)
