@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import contextvars
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -53,3 +54,13 @@ def wrap_for_good(owner: object, name: str, hook: Callable[..., Any]) -> None:
         return hook(original, *args, **kwargs)
 
     setattr(owner, name, found.getter(hooked) if isinstance(found, property) else hooked)
+
+
+@contextlib.contextmanager
+def holding(variable: contextvars.ContextVar, value: object) -> Iterator[None]:
+    """Within this, the context variable has this value."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)

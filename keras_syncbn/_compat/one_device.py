@@ -12,7 +12,7 @@ import tensorflow as tf
 from tensorflow.python.distribute import distribute_lib, values
 
 from keras_syncbn._compat import graphs
-from keras_syncbn._patching import patched
+from keras_syncbn._patching import holding, patched
 
 _is_alone = contextvars.ContextVar("is_alone", default=False)
 _on_question: contextvars.ContextVar[Callable[[], None] | None] = contextvars.ContextVar(
@@ -24,7 +24,7 @@ _true_count = distribute_lib.StrategyBase.num_replicas_in_sync.fget
 @contextlib.contextmanager
 def pretended() -> Iterator[None]:
     """Within this, the calling replica is told that there is no other."""
-    with _set(_is_alone, True), graphs.separate_traces(key="as on one device"):
+    with holding(_is_alone, True), graphs.separate_traces(key="as on one device"):
         yield
 
 
@@ -60,7 +60,7 @@ def is_pretended_or_watched() -> bool:
 @contextlib.contextmanager
 def noting_questions(note: Callable[[], None] | None) -> Iterator[None]:
     """Within this, `note` is called whenever the calling thread asks for the number of replicas."""
-    with _set(_on_question, note):
+    with holding(_on_question, note):
         yield
 
 
@@ -73,15 +73,6 @@ def _answer(strategy: tf.distribute.Strategy) -> int:
     if note := _on_question.get():
         note()
     return replica_count(strategy)
-
-
-@contextlib.contextmanager
-def _set(variable: contextvars.ContextVar, value: object) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
 
 
 distribute_lib.StrategyBase.num_replicas_in_sync = property(

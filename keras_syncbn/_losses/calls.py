@@ -4,13 +4,14 @@ import contextlib
 import contextvars
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 import tensorflow as tf
 
 from keras_syncbn import _compat
 from keras_syncbn._compat import Nest, keras, one_device
+from keras_syncbn._patching import holding
 
 Loss: TypeAlias = keras.losses.Loss
 
@@ -39,13 +40,8 @@ def is_inside_metric() -> bool:
     return (outer := _enclosing.get()) is not None and outer.is_metric
 
 
-@contextlib.contextmanager
-def inside(outer: Enclosing) -> Iterator[None]:
-    token = _enclosing.set(outer)
-    try:
-        yield
-    finally:
-        _enclosing.reset(token)
+def inside(outer: Enclosing) -> contextlib.AbstractContextManager[None]:
+    return holding(_enclosing, outer)
 
 
 class Result(NamedTuple):

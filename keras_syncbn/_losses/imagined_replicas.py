@@ -2,11 +2,11 @@
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
 
 from keras_syncbn import _rows
 from keras_syncbn._losses import across_pieces
 from keras_syncbn._losses.calls import LossCall, Result
+from keras_syncbn._patching import holding
 
 _count: contextvars.ContextVar[int] = contextvars.ContextVar("imagined_replicas", default=1)
 
@@ -15,14 +15,9 @@ def count() -> int:
     return _count.get()
 
 
-@contextlib.contextmanager
-def being_one_of(replicas: int) -> Iterator[None]:
+def being_one_of(replicas: int) -> contextlib.AbstractContextManager[None]:
     """Within this, a loss that would be gathered gets the device's rows this many times."""
-    token = _count.set(replicas)
-    try:
-        yield
-    finally:
-        _count.reset(token)
+    return holding(_count, replicas)
 
 
 def run_on_all_rows(call: LossCall) -> Result:
