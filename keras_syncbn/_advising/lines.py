@@ -59,10 +59,8 @@ class Line:
                 continue
             # The gradients of the weights may have hidden what the rows add so far.
             safe = rows * (_MOST_EXCESS * budget - peak.held) / max(peak.step, 1e-6)
-            reaches = target <= (
-                GROWTH * rows if self.growth > _CLEARLY else min(safe, GROWTH * rows)
-            )
-            if reaches and self._safe_rows(target, budget) == target:
+            may_leap = target <= GROWTH * rows and (self.growth > _CLEARLY or target <= safe)
+            if may_leap and self._safe_rows(target, budget) == target:
                 rows = target  # A line may be off by that much, and the whole batch is best.
                 continue
             most = self.rows_within(budget)

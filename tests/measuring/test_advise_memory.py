@@ -121,7 +121,10 @@ def test_a_chance_rise_in_the_peak_of_pieces_refuses_nothing():
 
 def test_two_close_trials_with_one_peak_allow_no_leap():
     line = Line(lambda rows: Peak(4, 2 ** np.ceil(np.log2(rows / 3))))
-    assert line.grow(32, 190, 24) < 64 and max(line.peaks) < 97
+    assert line.grow(42, 256, 24) < 64 and max(line.peaks) < 64
+    level = Line(lambda rows: Peak(3.5, 2 ** np.ceil(np.log2(rows / 4))))
+    assert 42 < level.grow(42, 256, 24) < 128
+    assert len(level.peaks) > 2 and max(level.peaks) <= 128
 
 
 def test_scratch_space_on_few_rows_is_not_taken_for_theirs():
