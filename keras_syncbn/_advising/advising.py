@@ -137,7 +137,7 @@ def _model_from(given: Model | builds.Build, build: builds.Build | None) -> Mode
 
 def _batches_in_update(model: Model, batch_size: int, replicas: int, size: int | None) -> int:
     """Returns the optimizer's K, unless the given batch consists of K micro-batches already."""
-    inner = (getattr(each, "inner_optimizer", each) for each in holdings.optimizers_in(model))
+    inner = holdings.inner_optimizers_in(model)
     steps = max((getattr(each, "gradient_accumulation_steps", 1) or 1 for each in inner), default=1)
     return 1 if size and steps * size * replicas == batch_size else steps
 

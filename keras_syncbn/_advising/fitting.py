@@ -13,7 +13,7 @@ import tensorflow as tf
 from keras_syncbn import _compat, _rows
 from keras_syncbn._advising.advice import Split
 from keras_syncbn._advising.lines import GROWTH, Line, Peak
-from keras_syncbn._compat import Config, Model, Nest, Optimizer, experiments
+from keras_syncbn._compat import Config, Model, Nest, experiments
 from keras_syncbn._conversion import conversion
 from keras_syncbn._fit import holdings
 from keras_syncbn._losses import imagined_replicas
@@ -55,6 +55,7 @@ class Fitter:
                 "does not do here. On a CPU, set the environment variable "
                 "TF_CPU_ALLOCATOR_USE_BFC=true before TensorFlow runs its first op."
             ) from error
+        gc.collect()  # Garbage that is freed in a trial would hide what its model holds.
         self._per_row = 0.0
         # The latest trials have shown these.
         self._holds_whole_loss = False
@@ -146,7 +147,6 @@ class Fitter:
     @contextlib.contextmanager
     def _trials(self, options: Config | None, any_rows: bool) -> Iterator[Callable[[int], Peak]]:
         """Yields a function that measures a step of a new model. Without options it is stock."""
-        gc.collect()  # Keras's objects refer to each other, and hold the last trial's memory.
         before = self._in_use()
         model = builds.made_by("advise", self._build, tf.distribute.get_strategy())
         fewest_steps = _shorten_accumulation(model)
@@ -176,7 +176,9 @@ class Fitter:
             yield measure
         self._holds_whole_loss = getattr(model.train_function, "takes_whole_loss", False)
         self._poor_saving = savings.poor_saving(model)
+        # Keras's objects refer to each other, and whatever comes next needs their memory.
         model = steps = None  # type: ignore[assignment]
+        gc.collect()
 
     def _in_use(self, kind: str = "current") -> float:
         return tf.config.experimental.get_memory_info(self._device)[kind] / _MB
@@ -198,16 +200,11 @@ class Fitter:
 
 def _shorten_accumulation(model: Model) -> int:
     """Has any two steps in a row hold an update. Returns how many steps a trial needs for one."""
-    accumulating = [
-        each for each in _optimizers(model) if getattr(each, "gradient_accumulation_steps", None)
-    ]
+    inner = holdings.inner_optimizers_in(model)
+    accumulating = [each for each in inner if getattr(each, "gradient_accumulation_steps", None)]
     for optimizer in accumulating:
         optimizer.gradient_accumulation_steps = 2
     return 2 if accumulating else 1
-
-
-def _optimizers(model: Model) -> list[Optimizer]:
-    return [getattr(each, "inner_optimizer", each) for each in holdings.optimizers_in(model)]
 
 
 def _with_any_rows(model: Model, batch: Nest) -> Callable[[Nest], object]:
@@ -232,9 +229,8 @@ def _as_in_fit(model: Model) -> Callable[[Nest], object]:
 
 
 def _variables(model: Model) -> list[tf.Variable]:
-    state = [
-        _compat.layers.raw(v) for each in _optimizers(model) for v in experiments.state_of(each)
-    ]
+    inner = holdings.inner_optimizers_in(model)
+    state = [_compat.layers.raw(v) for each in inner for v in experiments.state_of(each)]
     return list(
         {id(v): v for v in [*state, *(v for _, v in holdings.variables_of(model))]}.values()
     )

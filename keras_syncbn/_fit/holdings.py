@@ -40,6 +40,11 @@ def optimizers_in(model: Model) -> list[Optimizer]:
     return [part for _, part in parts_of(model) if is_optimizer(part)]
 
 
+def inner_optimizers_in(model: Model) -> list[Optimizer]:
+    """Returns the same, with the optimizer inside each loss scaler in its place."""
+    return [getattr(each, "inner_optimizer", each) for each in optimizers_in(model)]
+
+
 def parts_of(model: Model) -> Iterator[tuple[str, Any]]:
     """Yields what a model holds in its attributes, to any depth, with a name for each."""
     seen: set[int] = set()

@@ -53,7 +53,7 @@ def experiment(
 
 def stop_accumulating(stock: Model) -> int:
     """Returns the number of batches in the update, which the stock model will take as one."""
-    inner = (getattr(each, "inner_optimizer", each) for each in holdings.optimizers_in(stock))
+    inner = holdings.inner_optimizers_in(stock)
     used = {id(each): each for each in inner}.values()
     steps = set(map(experiments.stop_accumulating, used))
     # A trainer's own `compile` may leave it with a default optimizer that it never uses.
