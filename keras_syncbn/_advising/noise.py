@@ -1,6 +1,7 @@
 """Runs the pieces of some batches one by one, and compares their moments with the whole batch's."""
 
 import contextlib
+import functools
 
 import numpy as np
 import tensorflow as tf
@@ -29,7 +30,9 @@ class PieceRunner:
         self._model, self._split, self._by_step = model, split, by_step
         # For each batch and layer, these have the axes (replica, micro-batch, moment, channel).
         self._moments: list[list[np.ndarray]] = []
-        self._traced = tf.function(self._forward, autograph=False, reduce_retracing=True)
+        # TensorFlow counts traces by a function's code, and would warn after a few calls.
+        forward = functools.partial(self._forward)
+        self._traced = tf.function(forward, autograph=False, reduce_retracing=True)
 
     def _forward(self, piece: Nest) -> Nest:
         outputs = None
