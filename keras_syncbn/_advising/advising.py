@@ -10,6 +10,7 @@ from keras_syncbn._advising import splitting
 from keras_syncbn._advising.advice import Advice, Circumstances, Memory, Split
 from keras_syncbn._advising.fitting import Fitter
 from keras_syncbn._advising.noise import PieceRunner
+from keras_syncbn._advising.trials import Trials
 from keras_syncbn._compat import Config, Model, Nest, keras
 from keras_syncbn._conversion import serialization
 from keras_syncbn._fit import holdings
@@ -76,10 +77,10 @@ def advise(
         options: Config = {"micro_batch_size": size} if size else {}
         memory = None
         if build and budget:
-            fitter = Fitter(build, max(seen, key=_values_in), whole, budget)
-            options, stock_mb = fitter.first_that_fits()
-            options, peak_mb = fitter.confirmed(options)
-            memory = Memory(budget, peak_mb, stock_mb, len(set(map(_values_in, seen))) > 1)
+            fitter = Fitter(Trials(build, max(seen, key=_values_in), whole), whole, budget)
+            options, peak = fitter.first_that_fits()
+            varied = len(set(map(_values_in, seen))) > 1
+            memory = Memory(budget, peak.total, fitter.stock_mb(), varied)
 
         split = Split(batch_size, replicas, options.get("micro_batch_size"), accumulated)
         wanted = steps or max(1, min(_MOST_BATCHES, _MOST_PIECES // split.pieces))

@@ -1,5 +1,6 @@
 """`advise` with `memory_mb`. TensorFlow counts memory only if it is told before it starts."""
 
+import contextlib
 import gc
 
 import numpy as np
@@ -7,8 +8,11 @@ import pytest
 import tensorflow as tf
 
 import keras_syncbn as ksb
-from keras_syncbn._advising import fitting
-from keras_syncbn._advising.lines import Line, Peak
+from keras_syncbn._advising import lines
+from keras_syncbn._advising.advice import Split
+from keras_syncbn._advising.fitting import Fitter
+from keras_syncbn._advising.lines import Peak
+from keras_syncbn._advising.trials import Trials
 from keras_syncbn._kernels import dispatch
 from tests.helpers import harness as h
 from tests.helpers.harness import keras
@@ -67,8 +71,8 @@ def check_accumulation_without_recomputing():
 
 def work():
     check_accumulation_without_recomputing()
-    peaks, measure = [], fitting.Fitter._peak_of
-    fitting.Fitter._peak_of = lambda *given: peaks.append(measure(*given)) or peaks[-1]
+    peaks, measure = [], Trials._peak_of
+    Trials._peak_of = lambda *given: peaks.append(measure(*given)) or peaks[-1]
     advice = advised(8)
     assert advice.options["recompute"] and advice.options["micro_batch_size"] > 1, advice
     assert 4 < advice.peak_mb <= 8 and max(peaks) < 12, (advice, peaks)
@@ -79,6 +83,8 @@ def work():
     with pytest.raises(ValueError, match=r"Not even one row.*`loss_splits=True`"):
         advised(1, lambda y_true, y_pred: (y_true - y_pred) ** 2)
     assert advised_pairs(500, replicas=4).peak_mb > 32
+    with pytest.raises(ValueError, match=r"Not even one row.*may need more still"):
+        advised_pairs(10, replicas=1)
 
 
 @pytest.mark.slow
@@ -90,47 +96,85 @@ def test_memory_that_is_not_counted_is_an_error(monkeypatch):
     def refuse(_):
         raise ValueError("Allocator stats not available")
 
-    monkeypatch.setattr(fitting.tf.config.experimental, "reset_memory_stats", refuse)
+    monkeypatch.setattr(tf.config.experimental, "reset_memory_stats", refuse)
     with pytest.raises(ValueError, match="TF_CPU_ALLOCATOR_USE_BFC"):
         advised(100)
 
 
-@pytest.mark.parametrize(("budget", "expected"), [(1000, 100), (70, 50), (10.5, 0)])
-def test_trials_grow_along_a_line_and_never_far_beyond_the_budget(budget, expected):
-    line = Line(lambda rows: Peak(10, (3 + rows) / 1.12 * 60 / 53))
-    assert line.grow(1, 100, budget) in (expected, expected - 1)
-    assert max(peak.total for peak in line.peaks.values()) < max(1.1 * budget, 15)
+class Imagined:
+    """Stands in for `Trials`. Stock holds 10 MB, and a step takes `network(n) + loss(rows)`."""
+
+    weights_mb, holds_whole_loss, poor_saving = 0, False, None
+
+    def __init__(self, network, loss=lambda rows: 0, noise=0.0, seed=0):
+        self.network, self.loss, self.totals, self.sizes = network, loss, [], []
+        self.noise, self.rng = noise, np.random.default_rng(seed)
+
+    def step(self, options, rows):
+        options = options or {}
+        at_once = min(rows, options.get("micro_batch_size", rows))
+        return self.network(at_once) / (4 if options.get("recompute") else 1) + self.loss(rows)
+
+    @contextlib.contextmanager
+    def of(self, options, any_rows):
+        def measure(rows):
+            peak = Peak(10, self.step(options, rows) * (1 - self.noise * self.rng.random()))
+            self.totals.append(peak.total)
+            return peak
+
+        self.sizes += [options["micro_batch_size"]] if "micro_batch_size" in (options or {}) else []
+        yield measure
+
+    def fitter(self, rows, budget):
+        return Fitter(self, Split(rows, 1, None), budget)
 
 
-def test_trials_allow_for_a_peak_that_grows_with_the_square_of_the_rows():
-    grown, run = (Line(lambda rows: Peak(0, (rows / 100) ** 2)) for _ in range(2))
-    assert grown.grow(2, 5000, 100) == pytest.approx(945, rel=0.1)
-    assert run.run_up_to(2, 5000, 100).with_room > 100
-    assert max(peak.total for line in (grown, run) for peak in line.peaks.values()) <= 125
+NETWORKS = {
+    "a line": lambda rows: rows,
+    "a line with a high start": lambda rows: 60 + rows / 2,
+    "level at first": lambda rows: max(60, rows),
+}
 
 
-def test_a_budget_below_every_trial_still_gives_many_rows():
-    line = Line(lambda rows: Peak(10, rows / 112))
-    assert line.grow(1000, 2000, 20) == 1000 and line.estimated_rows(19) in (899, 900)
+@pytest.mark.parametrize("network", NETWORKS.values(), ids=NETWORKS)
+@pytest.mark.parametrize("loss_mb", [0, 40], ids=["no loss", "a loss that pairs rows"])
+@pytest.mark.parametrize("rows", [50, 200, 700, 5000])
+def test_the_search_keeps_to_the_budget_and_uses_half_of_it(network, loss_mb, rows):
+    for seed in range(20):
+        trials = Imagined(network, lambda n: loss_mb * (n / rows) ** 2, 0.1, seed)
+        options, _ = trials.fitter(rows, 100).first_that_fits()
+        needed = 10 + trials.step(options, rows)
+        assert needed <= 100 and max(trials.totals) < 150
+        assert len(trials.sizes) <= (5 if loss_mb else 2)
+        assert needed > 50 or "micro_batch_size" not in options
+        for earlier in ({}, {"recompute": True})[: len(options)]:
+            assert 10 + trials.step(earlier, rows) > 85
 
 
-def test_a_chance_rise_in_the_peak_of_pieces_refuses_nothing():
-    line = Line(lambda rows: Peak(0, 13 if rows < 80 else 17))
-    assert line.run_up_to(40, 4000, 20).step == 17 and not line.is_bent
+@pytest.mark.parametrize("per_row", [0, 0.1, 1, 10])
+def test_a_loss_that_cannot_fit_is_refused_before_it_takes_much_more(per_row):
+    trials = Imagined(lambda rows: per_row * rows, lambda rows: (rows / 100) ** 2)
+    with pytest.raises(ValueError, match="Not even one row"):
+        trials.fitter(5000, 100).first_that_fits()
+    assert max(trials.totals) < 145 and len(trials.sizes) <= 7
 
 
-def test_two_close_trials_with_one_peak_allow_no_leap():
-    line = Line(lambda rows: Peak(4, 2 ** np.ceil(np.log2(rows / 3))))
-    assert line.grow(42, 256, 24) < 64 and max(line.peaks) < 64
-    level = Line(lambda rows: Peak(3.5, 2 ** np.ceil(np.log2(rows / 4))))
-    assert 42 < level.grow(42, 256, 24) < 128
-    assert len(level.peaks) > 2 and max(level.peaks) <= 128
+def test_a_peak_that_rises_in_steps_still_gives_large_pieces():
+    for budget in range(30, 130, 7):
+        trials = Imagined(lambda rows: 2 ** np.ceil(np.log2(rows)))
+        options, peak = trials.fitter(4000, budget).first_that_fits()
+        assert (budget - 10) / 3 < peak.step < budget - 10, (budget, options)
+
+
+def test_stocks_need_is_extrapolated_only_from_trials_that_have_grown():
+    assert Imagined(lambda rows: 5 + rows).fitter(5000, 100).stock_mb() == pytest.approx(5015)
+    assert Imagined(lambda rows: 70 + rows).fitter(5000, 100).stock_mb() is None
 
 
 def test_scratch_space_on_few_rows_is_not_taken_for_theirs():
-    line = Line(lambda rows: Peak(0, (64 if rows < 4 else 32) + rows))
-    assert line.grow(2, 64, 50 * 1.12) in (17, 18)
-    assert line.total_at(64) < 100 and max(peak.step for peak in line.peaks.values()) < 70
+    line = lines.of_rows_at_once(lambda rows: Peak(0, (64 if rows < 4 else 32) + rows), 2, 64, 56)
+    assert 17 <= line.rows_within(56) <= 18 and line.total_at(64) < 100
+    assert max(peak.step for peak in line.values()) < 70
 
 
 if __name__ == "__main__":

@@ -1,0 +1,148 @@
+"""Measures the memory of real training steps, each time on a new model."""
+
+import contextlib
+import gc
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_syncbn import _compat, _rows
+from keras_syncbn._advising.advice import Split
+from keras_syncbn._advising.lines import Peak
+from keras_syncbn._compat import Config, Model, Nest, experiments
+from keras_syncbn._conversion import conversion
+from keras_syncbn._fit import holdings
+from keras_syncbn._losses import imagined_replicas
+from keras_syncbn._recomputing import savings
+from keras_syncbn._verifying import builds
+
+_MB = 2**20
+# A peak varies from step to step, so a trial takes up to this many, for as long as these seconds.
+_MOST_STEPS, _SECONDS, _SECONDS_FOR_ALL_ROWS = 12, 0.15, 1.5
+
+
+class Trials:
+    """Runs steps on the first rows of one replica's batch.
+
+    Attributes:
+        weights_mb: The size of the latest model's trainable weights, and so of their gradients.
+        holds_whole_loss: Whether that model kept its loss's arguments for all pieces.
+        poor_saving: "little" or "no" if recomputing saved that much memory in it.
+    """
+
+    def __init__(self, build: builds.Build, batch: Nest, split: Split) -> None:
+        self._build, self._batch = build, batch
+        self._rows, self._replicas = split.own_rows, split.replicas
+        self.weights_mb, self.holds_whole_loss = 0.0, False
+        self.poor_saving: str | None = None
+        self._device = "GPU:0" if tf.config.list_logical_devices("GPU") else "CPU:0"
+        try:
+            tf.config.experimental.reset_memory_stats(self._device)
+        except (ValueError, tf.errors.OpError) as error:
+            raise ValueError(
+                f"`memory_mb` needs TensorFlow to count the memory of {self._device}, which it "
+                "does not do here. On a CPU, set the environment variable "
+                "TF_CPU_ALLOCATOR_USE_BFC=true before TensorFlow runs its first op."
+            ) from error
+        gc.collect()  # Garbage that is freed in a trial would hide what its model holds.
+
+    @contextlib.contextmanager
+    def of(self, options: Config | None, any_rows: bool) -> Iterator[Callable[[int], Peak]]:
+        """Yields a function that measures a step of a new model. Without options it is stock.
+
+        With `any_rows`, one trace serves all numbers of rows. Else the step is that of `fit`.
+        """
+        before = self._in_use()
+        model = builds.made_by("advise", self._build, tf.distribute.get_strategy())
+        fewest_steps = _shorten_accumulation(model)
+        self.weights_mb = _megabytes(list(map(_compat.layers.raw, model.trainable_weights)))
+        batch_mb = _megabytes(_rows.between(self._batch, 0, self._rows))
+        if options is not None:
+            conversion.prepare(model, **options)
+        has_run = False
+
+        def measure(rows: int) -> Peak:
+            nonlocal has_run
+            batch = _rows.between(self._batch, 0, rows)
+            # A GPU tunes its kernels in the first step of each shape, with memory to spare.
+            if not has_run or self._device != "CPU:0":
+                steps(batch)
+            has_run = True
+            sums_mb = self.weights_mb if "micro_batch_size" in (options or {}) else 0
+            held = batch_mb + max(_megabytes(_variables(model)) + sums_mb, self._in_use() - before)
+            is_last = rows == self._rows and not any_rows
+            end = time.monotonic() + (_SECONDS_FOR_ALL_ROWS if is_last else _SECONDS)
+            peaks = [self._peak_of(lambda: steps(batch)) for _ in range(fewest_steps)]
+            while len(peaks) < _MOST_STEPS and time.monotonic() < end:
+                peaks.append(self._peak_of(lambda: steps(batch)))
+            return Peak(held, max(peaks))
+
+        with imagined_replicas.being_one_of(1 if options is None else self._replicas):
+            steps = _with_any_rows(model, self._batch) if any_rows else _as_in_fit(model)
+            yield measure
+        self.holds_whole_loss = getattr(model.train_function, "takes_whole_loss", False)
+        self.poor_saving = savings.poor_saving(model)
+        # Keras's objects refer to each other, and whatever comes next needs their memory.
+        model = steps = None  # type: ignore[assignment]
+        gc.collect()
+
+    def _in_use(self, kind: str = "current") -> float:
+        return tf.config.experimental.get_memory_info(self._device)[kind] / _MB
+
+    def _peak_of(self, step: Callable[[], object]) -> float:
+        before = self._in_use()
+        tf.config.experimental.reset_memory_stats(self._device)
+        with contextlib.ExitStack() as stack:
+            # Garbage that is freed in the step would hide some of its peak.
+            stack.callback(gc.enable if gc.isenabled() else gc.disable)
+            gc.disable()
+            step()
+        tf.test.experimental.sync_devices()
+        return max(0, self._in_use("peak") - before)
+
+
+def _shorten_accumulation(model: Model) -> int:
+    """Has any two steps in a row hold an update. Returns how many steps a trial needs for one."""
+    inner = holdings.inner_optimizers_in(model)
+    accumulating = [each for each in inner if getattr(each, "gradient_accumulation_steps", None)]
+    for optimizer in accumulating:
+        optimizer.gradient_accumulation_steps = 2
+    return 2 if accumulating else 1
+
+
+def _with_any_rows(model: Model, batch: Nest) -> Callable[[Nest], object]:
+    """Returns the model's step, with one trace for all trials."""
+
+    def step(data: Nest) -> None:
+        with _compat.models.autograph_as_in_fit():
+            _compat.models.as_keras_calls(model.train_step)(data)
+
+    if model.run_eagerly:
+        return step
+    function = tf.function(step, autograph=False, jit_compile=bool(model.jit_compile))
+    spec = _rows.with_any_rows(_compat.tf_internals.specs_of(batch))
+    return function.get_concrete_function(spec)
+
+
+def _as_in_fit(model: Model) -> Callable[[Nest], object]:
+    def step(batch: Nest) -> None:
+        model.fit(tf.data.Dataset.from_tensors(batch), verbose=0, shuffle=False)
+
+    return step
+
+
+def _variables(model: Model) -> list[tf.Variable]:
+    inner = holdings.inner_optimizers_in(model)
+    state = [_compat.layers.raw(v) for each in inner for v in experiments.state_of(each)]
+    return list(
+        {id(v): v for v in [*state, *(v for _, v in holdings.variables_of(model))]}.values()
+    )
+
+
+def _megabytes(structure: Any) -> float:
+    parts = _compat.tf_internals.tensors_among(structure)
+    parts += [part for part in tf.nest.flatten(structure) if isinstance(part, tf.Variable)]
+    return float(np.sum([part.shape.num_elements() * part.dtype.size for part in parts])) / _MB
