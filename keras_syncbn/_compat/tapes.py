@@ -11,7 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_syncbn._patching import wrap_for_good
+from keras_syncbn._patching import holding, wrap_for_good
 
 Hook = Callable[[Any, list[Any]], contextlib.AbstractContextManager[None]]
 _sources: contextvars.ContextVar[list[Any] | None] = contextvars.ContextVar("sources", default=None)
@@ -28,12 +28,9 @@ def around_gradient(hook: Hook) -> None:
     def gradient(
         take: Callable[..., Any], tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        token = _sources.set(flat := tf.nest.flatten(sources))
-        try:
-            with hook(target, flat):
-                return take(tape, target, sources, *args, **kwargs)
-        finally:
-            _sources.reset(token)
+        flat = tf.nest.flatten(sources)
+        with holding(_sources, flat), hook(target, flat):
+            return take(tape, target, sources, *args, **kwargs)
 
     wrap_for_good(tf.GradientTape, "gradient", gradient)
 

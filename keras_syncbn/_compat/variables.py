@@ -9,6 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_syncbn._compat.selection import Layer, Variable
+from keras_syncbn._patching import holding
 
 _OWNER = "syncbn_layer"
 _listing_all = contextvars.ContextVar("listing_all_as_trainable", default=False)
@@ -36,11 +37,8 @@ def listing_all_as_trainable() -> Iterator[None]:
 
     Keras orders some lists and files by what is trainable, and they must fit either setting.
     """
-    token = _listing_all.set(True)
-    try:
+    with holding(_listing_all, True):
         yield
-    finally:
-        _listing_all.reset(token)
 
 
 def weights_among(variables: Iterable[Variable]) -> list[Any]:
@@ -56,12 +54,8 @@ def components(variable: Variable) -> tuple[Any, ...]:
 @contextlib.contextmanager
 def setting_up() -> Iterator[None]:
     """Within this, variables are made and assigned at once and for good, as no part of a step."""
-    token = _setting_up.set(True)
-    try:
-        with tf.init_scope():
-            yield
-    finally:
-        _setting_up.reset(token)
+    with holding(_setting_up, True), tf.init_scope():
+        yield
 
 
 def is_setting_up() -> bool:

@@ -18,7 +18,7 @@ from keras_syncbn._compat import Layer, Model, Nest, branches, graphs, tf_intern
 from keras_syncbn._layer import layer_search
 from keras_syncbn._layer.gradients import with_gradient
 from keras_syncbn._layer.training import recomputed_call
-from keras_syncbn._patching import patched
+from keras_syncbn._patching import holding, patched
 from keras_syncbn._recomputing import passes
 from keras_syncbn._recomputing.passes import Call
 from keras_syncbn._recomputing.rewriting import Rewriter
@@ -55,12 +55,9 @@ def _noting_all_layers(model: Model) -> Iterator[None]:
 
         return noted
 
-    token = _of_step.set(_calls_in(tf_internals.enclosing_function()).savings_of(model))
-    try:
-        with patched(Layer, "__call__", noting):
-            yield
-    finally:
-        _of_step.reset(token)
+    savings = _calls_in(tf_internals.enclosing_function()).savings_of(model)
+    with holding(_of_step, savings), patched(Layer, "__call__", noting):
+        yield
 
 
 @tf_internals.unconverted
@@ -73,11 +70,8 @@ def _noted(layer: Layer, run: Callable[[], Nest]) -> Nest:
     savings.expects_gradient |= tf_internals.tape_is_recording()
     call = Call(tf.no_op("recomputed_from"), is_own, savings)
     calls = _calls_in(call.start.graph).by_replica[_replicas.local_replica()]
-    token = recomputed_call.set(call)
-    try:
+    with holding(recomputed_call, call):
         outputs = run()
-    finally:
-        recomputed_call.reset(token)
     call.end, call.handed_out = tf.no_op("recomputed_to"), _handed_out(layer, outputs)
     calls.append(call)
     return outputs

@@ -10,6 +10,7 @@ import tensorflow as tf
 from keras_syncbn._compat import call_stack, hooks, selection, tapes, variables
 from keras_syncbn._compat.keras2 import optimizers
 from keras_syncbn._compat.selection import Initializer, Layer, Model, Variable, keras
+from keras_syncbn._patching import holding
 
 # This is also the base of `SyncBatchNormalization`.
 Normalization = keras.layers.BatchNormalization.__base__
@@ -170,11 +171,8 @@ def stock_weights(model: Model) -> list[Any]:
     A Keras 2 layer lists all trainable weights of its sublayers before the others. So Keras is
     asked for the list while the statistics are filed as the stock layer files them.
     """
-    token = _listing_as_stock.set(True)
-    try:
+    with holding(_listing_as_stock, True):
         return model.weights
-    finally:
-        _listing_as_stock.reset(token)
 
 
 def draw_apart(replica_for: Callable[[object], int]) -> None:

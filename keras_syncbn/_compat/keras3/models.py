@@ -11,7 +11,7 @@ from keras_syncbn._compat import selection
 from keras_syncbn._compat.keras3 import data, layers, losses
 from keras_syncbn._compat.selection import Config, Layer, Model, Nest, Optimizer
 from keras_syncbn._compat.tf_internals import ops_are_deterministic
-from keras_syncbn._patching import wrap_for_good
+from keras_syncbn._patching import holding, wrap_for_good
 
 as_dataset, batches_or_iterator = data.as_dataset, data.batches_or_iterator
 concat = selection.internal("backend.tensorflow.trainer").concat
@@ -50,11 +50,8 @@ class Connector(keras.Model):
 
     def _compute_loss(self, *args: Any, **kwargs: Any) -> tf.Tensor:
         """Keras's own steps call `compute_loss` through this."""
-        token = losses.keras_is_asking.set(True)
-        try:
+        with holding(losses.keras_is_asking, True):
             return super()._compute_loss(*args, **kwargs)
-        finally:
-            losses.keras_is_asking.reset(token)
 
     def _maybe_symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
         """Builds on one shard. Keras would average them, which needs equal and local shards."""
