@@ -104,7 +104,10 @@ def of_compiled_loss(model: Model, pieces: list[tuple[Nest, ...]]) -> bool | Non
     with tf.GradientTape(persistent=True) as tape:
         tape.watch(outputs)
         whole = loss_and_weight(*_rows.joined(each, pads=True))[0]
-        values, weights = zip(*itertools.starmap(loss_and_weight, each))
+        try:
+            values, weights = zip(*itertools.starmap(loss_and_weight, each))
+        except (tf.errors.InvalidArgumentError, ValueError):
+            return False  # It takes the whole batch but no piece, as one of the hardest rows does.
         # A loss that sums has no weights.
         shares = np.divide(weights, sum(weights)) if any(weights) else np.ones(len(weights))
         of_pieces = tf.reduce_sum(tf.stack(values) * shares)

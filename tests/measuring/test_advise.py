@@ -148,6 +148,12 @@ def test_a_loss_that_weights_the_pieces_wrongly_does_not_split_on_a_fresh_model(
     assert advise(model, data, batch_size=8, micro_batch_size=4, steps=1).loss_splits is False
 
 
+def test_a_loss_that_needs_more_rows_than_a_piece_has_does_not_split():
+    model = keras.Sequential([keras.Input((3,)), layers.Dense(1)])
+    model.compile("sgd", lambda y_true, y_pred: tf.math.top_k(y_pred[:, 0], 8).values)
+    assert advise(model, (X, X[:, :1]), micro_batch_size=4).loss_splits is False
+
+
 def test_batches_that_are_each_padded_to_their_own_length():
     model = keras.Sequential([keras.Input((None, 3)), layers.Masking(), Norm(), layers.Dense(1)])
     model.compile("sgd", "mse")
