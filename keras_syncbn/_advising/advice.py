@@ -177,7 +177,7 @@ class Advice:
                 )
         if given.split.pieces > 1 and given.needs_function:
             notes.append(
-                "The loss is more than the compiled one, so it may mix rows unseen. For a trial of "
+                "Your layers or your step may mix rows outside the compiled loss. For a trial of "
                 "the real step, pass a function that makes and compiles the model."
             )
         if given.frozen:
