@@ -74,7 +74,9 @@ class Fitter:
             if self._trials.poor_saving:
                 sizes, options, best = Line(), {}, 0
                 continue
-            sizes[size] = peak
+            # A lower peak than that of smaller pieces is chance.
+            smaller = (sizes[other] for other in sizes if other < size)
+            sizes[size] = max([peak, *smaller], key=lambda each: each.total)
             best = sizes.most_that_fitted(budget)
             if best == max(sizes):
                 wanted = _CAUTION * best * peak.spare(budget)

@@ -17,6 +17,8 @@ class Peak(NamedTuple):
 
     held: float  # the weights, the optimizer and the whole batch
     step: float
+    # An update may hold one more copy of its largest weight, if its ops run in another order.
+    largest_weight: float = 0
 
     @property
     def total(self) -> float:
@@ -24,11 +26,11 @@ class Peak(NamedTuple):
 
     @property
     def with_room(self) -> float:
-        return self.held + (1 + _NOISE) * self.step
+        return self.held + self.largest_weight + (1 + _NOISE) * self.step
 
     def spare(self, budget: float) -> float:
         """Returns how many times this step fits the budget, with room for its noise."""
-        return (budget - self.held) / max(self.with_room - self.held, 1e-6)
+        return 1 + (budget - self.with_room) / max((1 + _NOISE) * self.step, 1e-6)
 
 
 class Line(dict[int, Peak]):
@@ -110,7 +112,8 @@ def of_pieces(
         return min(max((rows for rows in own if rows > beyond), default=most), target)
 
     rows = first = rounded(max(seen, math.ceil(1.25 * size)), size)
-    peak = at_first = measure(first)
+    # One piece has the update too, and shows in many quick steps how high its peak can be.
+    peak = at_first = max(measure(size), measure(first), key=lambda each: each.total)
     growing = peak.step
     while rows < target and peak.with_room <= budget:
         rows = rounded(_safe_rows(rows, peak, growing, budget), rows)

@@ -12,7 +12,7 @@ import tensorflow as tf
 from keras_syncbn import _compat, _rows
 from keras_syncbn._advising.advice import Split
 from keras_syncbn._advising.lines import Peak
-from keras_syncbn._compat import Config, Model, Nest, experiments
+from keras_syncbn._compat import Config, Model, Nest, experiments, keras
 from keras_syncbn._conversion import conversion
 from keras_syncbn._fit import holdings
 from keras_syncbn._losses import imagined_replicas
@@ -20,8 +20,10 @@ from keras_syncbn._recomputing import savings
 from keras_syncbn._verifying import builds
 
 _MB = 2**20
-# A peak varies from step to step, so a trial takes up to this many, for as long as these seconds.
-_MOST_STEPS, _SECONDS, _SECONDS_FOR_ALL_ROWS = 12, 0.15, 1.5
+# A peak varies from step to step. So a trial takes steps for these seconds, but only so many.
+_SECONDS, _MOST_STEPS = 0.15, 12
+# The first trial of each step of `fit` takes longer, as the update's peak may be high only seldom.
+_LONG_SECONDS, _LONG_STEPS = 1.5, (3, 40)
 
 
 class Trials:
@@ -40,7 +42,7 @@ class Trials:
         self.poor_saving: str | None = None
         self._device = "GPU:0" if tf.config.list_logical_devices("GPU") else "CPU:0"
         try:
-            tf.config.experimental.reset_memory_stats(self._device)
+            self._reset_peak()
         except (ValueError, tf.errors.OpError) as error:
             raise ValueError(
                 f"`memory_mb` needs TensorFlow to count the memory of {self._device}, which it "
@@ -58,7 +60,8 @@ class Trials:
         before = self._in_use()
         model = builds.made_by("advise", self._build, tf.distribute.get_strategy())
         fewest_steps = _shorten_accumulation(model)
-        self.weights_mb = _megabytes(list(map(_compat.layers.raw, model.trainable_weights)))
+        sizes = [_megabytes(_compat.layers.raw(each)) for each in model.trainable_weights]
+        self.weights_mb = sum(sizes)
         batch_mb = _megabytes(_rows.between(self._batch, 0, self._rows))
         if options is not None:
             conversion.prepare(model, **options)
@@ -67,21 +70,27 @@ class Trials:
         def measure(rows: int) -> Peak:
             nonlocal has_run
             batch = _rows.between(self._batch, 0, rows)
+            is_long = not has_run and not any_rows
             # A GPU tunes its kernels in the first step of each shape, with memory to spare.
             if not has_run or self._device != "CPU:0":
-                steps(batch)
+                with self._explaining_errors(rows):
+                    steps(batch)
             has_run = True
             sums_mb = self.weights_mb if "micro_batch_size" in (options or {}) else 0
             held = batch_mb + max(_megabytes(_variables(model)) + sums_mb, self._in_use() - before)
-            is_last = rows == self._rows and not any_rows
-            end = time.monotonic() + (_SECONDS_FOR_ALL_ROWS if is_last else _SECONDS)
-            peaks = [self._peak_of(lambda: steps(batch)) for _ in range(fewest_steps)]
-            while len(peaks) < _MOST_STEPS and time.monotonic() < end:
+            end = time.monotonic() + (_LONG_SECONDS if is_long else _SECONDS)
+            fewest, most = _LONG_STEPS if is_long else (fewest_steps, _MOST_STEPS)
+            peaks: list[float] = []
+            while len(peaks) < fewest or (len(peaks) < most and time.monotonic() < end):
                 peaks.append(self._peak_of(lambda: steps(batch)))
-            return Peak(held, max(peaks))
+            return Peak(held, max(peaks), max(sizes, default=0))
 
         with imagined_replicas.being_one_of(1 if options is None else self._replicas):
-            steps = _with_any_rows(model, self._batch) if any_rows else _as_in_fit(model)
+            steps = (
+                _with_any_rows(model, self._batch)
+                if any_rows
+                else _as_in_fit(model, self._reset_peak)
+            )
             yield measure
         self.holds_whole_loss = getattr(model.train_function, "takes_whole_loss", False)
         self.poor_saving = savings.poor_saving(model)
@@ -89,12 +98,29 @@ class Trials:
         model = steps = None  # type: ignore[assignment]
         gc.collect()
 
+    def _reset_peak(self) -> None:
+        tf.config.experimental.reset_memory_stats(self._device)
+
     def _in_use(self, kind: str = "current") -> float:
         return tf.config.experimental.get_memory_info(self._device)[kind] / _MB
 
+    @contextlib.contextmanager
+    def _explaining_errors(self, rows: int) -> Iterator[None]:
+        try:
+            yield
+        except (tf.errors.InvalidArgumentError, ValueError) as error:
+            if rows == self._rows:
+                raise
+            raise ValueError(
+                f"A step on {rows} of the batch's {self._rows} rows has failed, with the error "
+                "above. To stay within `memory_mb`, `advise` starts with few rows. If the loss "
+                "needs more, as `top_k` may, have it read their number with `tf.shape`. A model "
+                "with a stateful layer cannot take fewer, so ask about it without `memory_mb`."
+            ) from error
+
     def _peak_of(self, step: Callable[[], object]) -> float:
         before = self._in_use()
-        tf.config.experimental.reset_memory_stats(self._device)
+        self._reset_peak()
         with contextlib.ExitStack() as stack:
             # Garbage that is freed in the step would hide some of its peak.
             stack.callback(gc.enable if gc.isenabled() else gc.disable)
@@ -127,9 +153,12 @@ def _with_any_rows(model: Model, batch: Nest) -> Callable[[Nest], object]:
     return function.get_concrete_function(spec)
 
 
-def _as_in_fit(model: Model) -> Callable[[Nest], object]:
+def _as_in_fit(model: Model, reset_peak: Callable[[], None]) -> Callable[[Nest], object]:
+    # Setting up a dataset copies the batch for a moment, which is no part of a step.
+    reset = keras.callbacks.LambdaCallback(on_train_batch_begin=lambda *_, **__: reset_peak())
+
     def step(batch: Nest) -> None:
-        model.fit(tf.data.Dataset.from_tensors(batch), verbose=0, shuffle=False)
+        model.fit(tf.data.Dataset.from_tensors(batch), verbose=0, shuffle=False, callbacks=[reset])
 
     return step
 

@@ -69,8 +69,22 @@ def check_accumulation_without_recomputing():
     assert 24 < (memory()["peak"] - before) / 2**20 <= 48, advice
 
 
+def check_that_a_wide_batch_counts_once():
+    def shallow():
+        model = keras.Sequential([keras.Input((4096,)), keras.layers.Dense(1)])
+        model.compile("sgd", "mse")
+        return model
+
+    data = np.ones((1024, 4096), "float32"), np.ones((1024, 1), "float32")
+    advice = ksb.advise(shallow, data, batch_size=1024, memory_mb=24, steps=1, verbose=0)
+    assert advice.options == {} and 16 < advice.peak_mb < 20, advice
+
+
 def work():
     check_accumulation_without_recomputing()
+    check_that_a_wide_batch_counts_once()
+    with pytest.raises(ValueError, match=r"A step on 2 of the batch's 64 rows.*`tf.shape`"):
+        advised(100, lambda y_true, y_pred: tf.math.top_k(y_pred[:, 0], 8).values)
     peaks, measure = [], Trials._peak_of
     Trials._peak_of = lambda *given: peaks.append(measure(*given)) or peaks[-1]
     advice = advised(8)
@@ -164,6 +178,16 @@ def test_a_peak_that_rises_in_steps_still_gives_large_pieces():
         trials = Imagined(lambda rows: 2 ** np.ceil(np.log2(rows)))
         options, peak = trials.fitter(4000, budget).first_that_fits()
         assert (budget - 10) / 3 < peak.step < budget - 10, (budget, options)
+
+
+def test_pieces_have_the_peak_that_shows_only_in_many_steps_of_one_piece():
+    _, peak = lines.of_pieces(lambda rows: Peak(0, 90 if rows == 4 else 60), 4, 4, 64, 200)
+    assert peak.step == 90
+
+
+def test_there_is_room_for_one_more_copy_of_the_largest_weight():
+    peak = Peak(held=70, step=50, largest_weight=12)
+    assert peak.with_room == pytest.approx(138) and peak.spare(194) == pytest.approx(2)
 
 
 def test_stocks_need_is_extrapolated_only_from_trials_that_have_grown():
