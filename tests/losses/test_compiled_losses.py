@@ -333,3 +333,16 @@ def test_a_weight_that_multiplies_an_empty_replicas_mean(compiled):
 
     data = np.concatenate([X, X])[:9], np.concatenate([Y, Y])[:9]
     h.assert_close(*(fitted(replicas, "mse", data, build, **compiled) for replicas in (2, 0)))
+
+
+@pytest.mark.parametrize("size", [None, 5])
+def test_a_loss_may_need_more_rows_than_a_replica_has(size):
+    def hardest(y_true, y_pred):
+        return tf.reduce_mean(tf.math.top_k((y_true - y_pred)[:, 0] ** 2, 8).values)
+
+    x = np.arange(12, dtype="float32")[:, None] / 8
+    with h.scope(2):
+        model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, None, False, "ones")])
+        ksb.prepare(model, micro_batch_size=size).compile(keras.optimizers.SGD(0.25), hardest)
+    model.fit(x, 0 * x, batch_size=12, shuffle=False, verbose=0)
+    h.assert_close(model.get_weights(), [[[1 - 0.5 * np.mean(x[4:].astype(float) ** 2)]]])

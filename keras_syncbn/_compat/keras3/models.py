@@ -28,6 +28,11 @@ def _first_shard(strategy: tf.distribute.Strategy, dataset: Any) -> Any:
     return strategy.experimental_local_results(next(iter(dataset)))[0]
 
 
+def _with_any_rows(part: Any) -> Any:
+    has_rows = isinstance(part, tf.TensorSpec) and part.shape.rank
+    return tf.TensorSpec([None, *part.shape[1:]], part.dtype) if has_rows else part
+
+
 class Connector(keras.Model):
     """Stands between a user's class and Keras's, and lets Keras's own methods take a strategy."""
 
@@ -59,6 +64,10 @@ class Connector(keras.Model):
             return  # Keras would fail on a trainer such as a GAN, which it takes on one device.
         if self._distribute_strategy is not None and iterator is not None:
             data_batch = _first_shard(self.distribute_strategy, iterator._get_iterator())
+            # A loss may need more rows than a shard has. In a step it gets those of all replicas.
+            with contextlib.suppress(ValueError):
+                return super()._maybe_symbolic_build(data_batch=data_batch)
+            data_batch = tf.nest.map_structure(_with_any_rows, data_batch)
         super()._maybe_symbolic_build(data_batch=data_batch)
 
 
