@@ -40,6 +40,9 @@ class Piece:
     remembered: tf.Tensor
     graph: tf.Graph
     kept: Kept
+    # The loss scale suits a mean over the whole batch. A piece's own mean would give each row a
+    # larger gradient, which may overflow. So the scale is multiplied by this, which is its share.
+    on_loss_scale: tf.Tensor | None = None
     # For each of the worker's replicas, this has a record for each of the needs that it has met.
     records: dict[int, list[Any]] = dataclasses.field(default_factory=dict)
 

@@ -138,6 +138,11 @@ class SplitDriver(Driver):
         """Runs one piece on all replicas. Returns its results, and the records of its losses."""
         rows, share, remembered = tf.unstack(sizes)
         piece = _step.Piece(rows, share, remembered, tf.compat.v1.get_default_graph(), self._kept)
+        is_scaled = self._kind == "train" and isinstance(
+            self._model.optimizer, _compat.optimizers.LossScaler
+        )
+        if is_scaled and _compat.has_keras_training(self._model._syncbn_base):
+            piece.on_loss_scale = share
         with (
             self._as_the_model_asks(),
             # A function of the user's must not keep what it has traced for another piece.

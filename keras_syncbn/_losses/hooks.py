@@ -54,6 +54,8 @@ class LossHooks:
             # The optimizer keeps the gradient of a piece that is masked throughout. Only what
             # comes through the memories belongs in it, and not the piece's own regularizers.
             loss = parts.scale_gradient(loss, tf.sign(weight.count))
+        if step.piece and step.piece.on_loss_scale is not None:
+            loss = parts.scale_gradient(loss, step.piece.on_loss_scale)
         size.values.append(loss)
         return reporting.as_part(loss) if is_part else loss
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_syncbn import _collectives, _compat
+from keras_syncbn import _collectives, _compat, _step
 from keras_syncbn._compat import Optimizer, Pairs
 from keras_syncbn._optimizer import pseudo_gradients
 from keras_syncbn._replicas import ReplicaLocal
@@ -30,7 +30,10 @@ class LossScaling:
     def scale(self) -> tf.Tensor | None:
         """Returns the factor on the current step's loss, or None if there is none that is known."""
         scale = _compat.optimizers.loss_scale(self._optimizer, self.scaler)
-        return None if scale is None else tf.cast(tf.convert_to_tensor(scale), tf.float32)
+        if scale is None:
+            return None
+        scale, piece = tf.cast(tf.convert_to_tensor(scale), tf.float32), _step.current().piece
+        return scale * piece.on_loss_scale if piece and piece.on_loss_scale is not None else scale
 
     def claim_early(self, pairs: Pairs) -> Pairs:
         """Claims the layers' calls before the scaler may drop them, so that those move nothing."""

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import tensorflow as tf
 
-from keras_syncbn import _collectives, _compat
+from keras_syncbn import _collectives, _compat, _step
 from keras_syncbn._compat import Variable
 from keras_syncbn._optimizer.sums import MicroBatch, Sums
 from keras_syncbn._sizes import Weight
@@ -40,7 +40,10 @@ class PieceSums:
 
     def add(self, piece: MicroBatch, is_summed: bool, counted: Weight | None) -> None:
         """Takes one replica's part of a piece, which adds `counted` to the batch's own weight."""
-        self.sums.add(piece, 1 / _collectives.replica_count() if is_summed else 1, 1)
+        factor = 1 / _collectives.replica_count() if is_summed else 1
+        if (running := _step.current().piece) and running.on_loss_scale is not None:
+            factor /= running.on_loss_scale
+        self.sums.add(piece, factor, 1)
         if counted is not None:
             counts = tf.stack([counted.count, *counted.terms])
             if self._counts is None:

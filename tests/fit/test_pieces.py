@@ -174,6 +174,32 @@ def test_an_overflow_in_a_late_piece_drops_the_batch_and_halves_the_scale_once(r
     assert np.isfinite(model.get_weights()[0]).all() and (model.get_weights()[0] != before[0]).all()
 
 
+@pytest.mark.parametrize("replicas", [0, 2])
+def test_pieces_overflow_no_sooner_than_the_whole_batch(replicas):
+    """Each row's scaled gradient is 2**13 in the batch's mean, and would be 2**18 in its own."""
+    keras.mixed_precision.set_global_policy("mixed_float16")
+    with h.scope(replicas):
+        model = keras.Sequential([keras.Input((1,)), layers.Dense(1, None, False, "zeros")])
+        ksb.prepare(model, micro_batch_size=1).compile(keras.optimizers.SGD(0.5), "mse")
+    x = np.linspace(0, 1 / 8, 32, dtype="float32")[:, None]
+    model.train_on_batch(x, np.full((32, 1), 4, "float32"))
+    h.assert_close(model.get_weights(), [[[0.5 * 8 / 16]]], 1e-3)
+
+
+@pytest.mark.parametrize("options", [{}, {"accumulated": True}])
+def test_a_loss_scale_changes_nothing_in_uneven_pieces(options):
+    def scaler():
+        return keras.mixed_precision.LossScaleOptimizer(keras.optimizers.SGD(0.3), initial_scale=64)
+
+    scaled, plain = (
+        started(3, normalized(), "mse", 0, options, optimizer)
+        for optimizer in (scaler, lambda: keras.optimizers.SGD(0.3))
+    )
+    for model in (scaled, plain, scaled, plain):
+        model.train_on_batch(X[:8], Y[:8])
+    h.assert_close(scaled.get_weights(), plain.get_weights())
+
+
 @pytest.mark.parametrize(("replicas", "options"), [(0, {}), (2, {}), (0, {"updates": "call"})])
 def test_a_teacher_pools_the_pieces_and_moves_once_for_each_view(replicas, options):
     def step(model, data):
