@@ -71,7 +71,7 @@ class Fitter:
             with self._trials.of(options | {"micro_batch_size": size}, any_rows=False) as measure:
                 rows, peak = lines.of_pieces(measure, size, seen, self._rows, budget)
             seen = max(seen, rows)
-            if self._trials.poor_saving:
+            if options and self._trials.poor_saving:
                 sizes, options, best = Line(), {}, 0
                 continue
             # A lower peak than that of smaller pieces is chance.

@@ -1,6 +1,7 @@
 """Measures the memory of real training steps, each time on a new model."""
 
 import contextlib
+import functools
 import gc
 import time
 from collections.abc import Callable, Iterator
@@ -22,7 +23,7 @@ from keras_syncbn._verifying import builds
 _MB = 2**20
 # A peak varies from step to step. So a trial takes steps for these seconds, but only so many.
 _SECONDS, _MOST_STEPS = 0.15, 12
-# The first trial of each step of `fit` takes longer, as the update's peak may be high only seldom.
+# The first and last trials of `fit` take longer, as an update's or a loss's peak is seldom high.
 _LONG_SECONDS, _LONG_STEPS = 1.5, (3, 40)
 
 
@@ -70,11 +71,13 @@ class Trials:
         def measure(rows: int) -> Peak:
             nonlocal has_run
             batch = _rows.between(self._batch, 0, rows)
-            is_long = not has_run and not any_rows
+            is_long = not any_rows and (not has_run or rows == self._rows)
+            if rows == self._rows and getattr(model.train_function, "takes_whole_loss", False):
+                model.train_function.retrace_whole_loss()
+                has_run = False
             # A GPU tunes its kernels in the first step of each shape, with memory to spare.
             if not has_run or self._device != "CPU:0":
-                with self._explaining_errors(rows):
-                    steps(batch)
+                steps(batch)
             has_run = True
             sums_mb = self.weights_mb if "micro_batch_size" in (options or {}) else 0
             held = batch_mb + max(_megabytes(_variables(model)) + sums_mb, self._in_use() - before)
@@ -91,9 +94,9 @@ class Trials:
                 if any_rows
                 else _as_in_fit(model, self._reset_peak)
             )
-            yield measure
+            yield functools.partial(self._explaining_errors, measure)
         self.holds_whole_loss = getattr(model.train_function, "takes_whole_loss", False)
-        self.poor_saving = savings.poor_saving(model)
+        self.poor_saving = "no" if model.run_eagerly else savings.poor_saving(model)
         # Keras's objects refer to each other, and whatever comes next needs their memory.
         model = steps = None  # type: ignore[assignment]
         gc.collect()
@@ -104,18 +107,17 @@ class Trials:
     def _in_use(self, kind: str = "current") -> float:
         return tf.config.experimental.get_memory_info(self._device)[kind] / _MB
 
-    @contextlib.contextmanager
-    def _explaining_errors(self, rows: int) -> Iterator[None]:
+    def _explaining_errors(self, measure: Callable[[int], Peak], rows: int) -> Peak:
         try:
-            yield
+            return measure(rows)
         except (tf.errors.InvalidArgumentError, ValueError) as error:
             if rows == self._rows:
                 raise
             raise ValueError(
                 f"A step on {rows} of the batch's {self._rows} rows has failed, with the error "
-                "above. To stay within `memory_mb`, `advise` starts with few rows. If the loss "
-                "needs more, as `top_k` may, have it read their number with `tf.shape`. A model "
-                "with a stateful layer cannot take fewer, so ask about it without `memory_mb`."
+                "above. To stay within `memory_mb`, `advise` tries fewer rows than the batch has. "
+                "Have the loss take any number of them, which it can read with `tf.shape`. If it "
+                "cannot, or a layer is stateful, ask without `memory_mb`."
             ) from error
 
     def _peak_of(self, step: Callable[[], object]) -> float:

@@ -35,11 +35,15 @@ class FirstPass:
         self._strategy, self._needs = model.distribute_strategy, kept.needs
         self._is_compiled = is_compiled
         self._pruned: dict[Any, pruning.Pruned] = {}
-        self._solve = traced(model, self._solve_on_all)
+        self.retrace_loss(model)
         self._answers: list[list[Nest]] = []
         # These are the first piece's records, until the second pass has been seen to repeat them.
         self._unchecked: Nest = None
         self._has_checked = False
+
+    def retrace_loss(self, model: Model) -> None:
+        """Has the next batch trace the loss for its exact shapes, as a first batch does."""
+        self._solve = traced(model, self._solve_on_all)
 
     def run(self, cut: cutting.Cut, piece: Callable[[int], tuple[Any, tuple[Nest, ...]]]) -> None:
         """`piece` returns the function that runs a piece, and its arguments."""

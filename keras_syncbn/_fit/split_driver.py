@@ -74,6 +74,10 @@ class SplitDriver(Driver):
         """Whether any loss in the steps so far has needed more than a count of the whole batch."""
         return any(map(across_pieces.is_for_whole_loss, self._kept.needs))
 
+    def retrace_whole_loss(self) -> None:
+        """After batches of other sizes, the loss has a trace for any size, with another peak."""
+        self._first_pass.retrace_loss(self._model)
+
     def _split_batch(self, spec: Nest, batch: Nest) -> Nest:
         """Runs one batch, and returns its logs or its predictions."""
         batch = _compat.tensors.with_nones(batch)

@@ -20,17 +20,19 @@ from tests.helpers.harness import keras
 X = np.random.default_rng(0).normal(size=(64, 32, 32, 4)).astype("float32")
 
 
-def build(loss):
+def build(loss, **compiled):
     stack = [keras.layers.Dense(32, "tanh") for _ in range(8)]
     last = keras.layers.GlobalAveragePooling2D(), keras.layers.BatchNormalization()
     model = keras.Sequential([keras.Input(X.shape[1:]), *stack, *last])
-    model.compile("sgd", loss)
+    model.compile("sgd", loss, **compiled)
     return model
 
 
-def advised(budget, loss="mse"):
+def advised(budget, loss="mse", **compiled):
     data = X, np.zeros((64, 32))
-    return ksb.advise(lambda: build(loss), data, batch_size=64, memory_mb=budget, verbose=0)
+    return ksb.advise(
+        lambda: build(loss, **compiled), data, batch_size=64, memory_mb=budget, verbose=0
+    )
 
 
 def pairing(y_true, y_pred):
@@ -69,6 +71,17 @@ def check_accumulation_without_recomputing():
     assert 24 < (memory()["peak"] - before) / 2**20 <= 48, advice
 
 
+def check_that_a_loss_has_its_exact_shapes_as_in_training():
+    shapes = []
+
+    def noting(y_true, y_pred):
+        shapes.extend([y_pred.shape[0]] * tf.inside_function())
+        return pairing(y_true, y_pred)
+
+    assert "micro_batch_size" in advised(8, noting).options
+    assert 64 in shapes, shapes
+
+
 def check_that_a_wide_batch_counts_once():
     def shallow():
         model = keras.Sequential([keras.Input((4096,)), keras.layers.Dense(1)])
@@ -83,8 +96,12 @@ def check_that_a_wide_batch_counts_once():
 def work():
     check_accumulation_without_recomputing()
     check_that_a_wide_batch_counts_once()
+    check_that_a_loss_has_its_exact_shapes_as_in_training()
     with pytest.raises(ValueError, match=r"A step on 2 of the batch's 64 rows.*`tf.shape`"):
         advised(100, lambda y_true, y_pred: tf.math.top_k(y_pred[:, 0], 8).values)
+    with pytest.raises(ValueError, match=r"A step on ([3-9]|\d\d) of the batch's 64 rows"):
+        advised(12, lambda y_true, y_pred: tf.ensure_shape(tf.squeeze(y_pred[::2, 0], 0), []))
+    assert list(advised(40, run_eagerly=True).options) == ["micro_batch_size"]
     peaks, measure = [], Trials._peak_of
     Trials._peak_of = lambda *given: peaks.append(measure(*given)) or peaks[-1]
     advice = advised(8)
