@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.distribute import mirrored_run
 from tensorflow.python.eager.polymorphic_function import function_context
 from tensorflow.python.framework import auto_control_deps
 from tensorflow.python.ops import handle_data_util
 
 from keras_syncbn._compat.tf_internals import tensors_among
-from keras_syncbn._patching import patched
+from keras_syncbn._patching import patched, wrap_for_good
 
 # These are the keys of all uses of `separate_traces` that have not ended.
 _keys: list[object] = []
@@ -40,13 +41,40 @@ def when_traced(callback: Callable[[], None], graph: tf.Graph | None = None) -> 
 
     By default, that is the innermost graph that is being traced.
     """
+    graph = graph or tf.compat.v1.get_default_graph()
+    graph.syncbn_callbacks = [*getattr(graph, "syncbn_callbacks", []), callback]
+    _call_back_at_exit(graph)
+
+
+def _call_back_at_exit(graph: tf.Graph) -> None:
     handled = sys.exc_info()[1]
 
-    def unless_failed() -> None:
-        if sys.exc_info()[1] is handled:
-            callback()
+    def call_back() -> None:
+        if sys.exc_info()[1] is handled and not getattr(graph, "syncbn_runs", 0):
+            while graph.syncbn_callbacks:
+                graph.syncbn_callbacks.pop(0)()
 
-    (graph or tf.compat.v1.get_default_graph())._add_scope_exit_callback(unless_failed)
+    graph._add_scope_exit_callback(call_back)
+
+
+def _postponing_callbacks(run: Callable[..., Any], *arguments: Any) -> Any:
+    """Surrounds a `strategy.run`, in which each replica enters the graph and exits it again.
+
+    TensorFlow calls back at each such exit, though other replicas may have ops yet to trace.
+    """
+    if not tf.inside_function():
+        return run(*arguments)
+    graph = tf.compat.v1.get_default_graph()
+    graph.syncbn_runs = getattr(graph, "syncbn_runs", 0) + 1
+    try:
+        return run(*arguments)
+    finally:
+        graph.syncbn_runs -= 1
+        if getattr(graph, "syncbn_callbacks", []):
+            _call_back_at_exit(graph)
+
+
+wrap_for_good(mirrored_run, "_call_for_each_replica", _postponing_callbacks)
 
 
 def add_when_traced(add: Callable[[], None]) -> None:

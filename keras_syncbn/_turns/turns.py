@@ -71,6 +71,17 @@ def own_operations() -> Callable[[tf.Operation], bool]:
     return is_own
 
 
+def _ending_turn(work: Callable[[], Any]) -> Any:
+    """Surrounds what one replica does in a `strategy.run`. Later ops are not in its turn."""
+    results = work()
+    if run := getattr(tf.distribute.get_replica_context(), "_syncbn_run", None):
+        run.start_turn(-1)
+    return results
+
+
+_compat.replica_threads.around_each(_ending_turn)
+
+
 @dataclasses.dataclass
 class _Replica:
     """What one replica has left on the layers."""

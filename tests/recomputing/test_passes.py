@@ -87,3 +87,29 @@ def test_two_calls_before_one_gradient_are_one_forward_pass():
         h.trainer(0, model, h.SGD(), loss=lambda x: tf.reduce_mean(model(x) * model(2 * x)))([x])
     # Only the end of the second call is kept.
     assert kinds().count("MatMul") > DEPTH
+
+
+@pytest.mark.parametrize("runs", [1, 3])
+@pytest.mark.parametrize("communicates", [False, True])
+def test_replicas_recompute_though_none_waits_after_its_backward_pass(communicates, runs):
+    with h.scope(2):
+        strategy, model = tf.distribute.get_strategy(), Chain()
+        model(x := tf.constant(h.pieces([(6, 8)])[0]))
+        ksb.prepare(model, recompute=True)
+
+    def summed(value):
+        context = tf.distribute.get_replica_context()
+        return context.all_reduce("SUM", value) if communicates else value
+
+    def gradients():
+        inputs = summed(tf.identity(x))
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(model(inputs) ** 2)
+        return tape.gradient(loss, model.weights, summed(tf.ones(())))
+
+    with copied() as kinds:
+        try:
+            raise MemoryError
+        except MemoryError:  # This is where a program would turn to recomputing.
+            tf.function(lambda: [strategy.run(gradients) for _ in range(runs)])()
+    assert DEPTH // 2 < kinds().count("MatMul") / (2 * runs) <= DEPTH + 1
