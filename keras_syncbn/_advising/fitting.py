@@ -57,8 +57,12 @@ class Fitter:
             return lines.of_rows_at_once(measure, first, self._rows, self._budget)
 
     def _confirmed(self, options: Config, line: Line) -> Peak | None:
-        """Returns the peak of the whole batch in `fit`, if it fits there and on this line."""
-        if line.most_that_fitted(self._budget) < self._rows:
+        """Returns the peak of the whole batch in `fit`, if it fits there.
+
+        The line only says whether that is safe to try. Its trace for any number of rows may peak
+        a third higher, and its noise must not cost the user an exact result.
+        """
+        if not line.is_safe(self._rows, self._budget):
             return None
         with self._trials.of(options, any_rows=False) as measure:
             peak = measure(self._rows)

@@ -54,6 +54,11 @@ class Line(dict[int, Peak]):
         """Estimates the MB for these rows, which are at least those of the last trial."""
         return self[max(self)].total + (rows - max(self)) * self._slope()
 
+    def is_safe(self, rows: int, budget: float) -> bool:
+        """Whether a trial of these rows, at least those of the last one, stays near the budget."""
+        last, peak = max(self.items())
+        return peak.held + peak.step * (rows / last) ** 2 <= _MOST_EXCESS * budget
+
     def well_below_last(self) -> int:
         """Returns the rows of the latest trial that is clearly smaller than the last, or else 0."""
         last = max(self)

@@ -197,6 +197,18 @@ def test_a_peak_that_rises_in_steps_still_gives_large_pieces():
         assert (budget - 10) / 3 < peak.step < budget - 10, (budget, options)
 
 
+@pytest.mark.parametrize("rows", [260, 290, 310])
+def test_the_step_of_fit_decides_whether_the_whole_batch_fits(rows):
+    class HigherOnAnyRows(Imagined):
+        @contextlib.contextmanager
+        def of(self, options, any_rows):
+            with super().of(options, any_rows) as measure:
+                yield lambda n: Peak(10, measure(n).step * (1.3 if any_rows else 1))
+
+    options, _ = HigherOnAnyRows(lambda rows: rows).fitter(rows, 100).first_that_fits()
+    assert options == {"recompute": True}
+
+
 def test_pieces_have_the_peak_that_shows_only_in_many_steps_of_one_piece():
     _, peak = lines.of_pieces(lambda rows: Peak(0, 90 if rows == 4 else 60), 4, 4, 64, 200)
     assert peak.step == 90
