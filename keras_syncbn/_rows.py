@@ -67,14 +67,4 @@ def _padded(part: tf.Tensor, sizes: list[int]) -> tf.Tensor:
 
 def with_any_rows(spec: Nest) -> Nest:
     """Returns the specs of a batch, distributed or not, with their numbers of rows left open."""
-    return tf_internals.map_shard_specs(_opened, spec)
-
-
-def _opened(spec: Any) -> Any:
-    if isinstance(spec, tf.TensorSpec | tf.SparseTensorSpec) and spec.shape.rank:
-        return type(spec)([None, *spec.shape[1:]], spec.dtype)
-    if isinstance(spec, tf.RaggedTensorSpec):
-        return type(spec)(
-            [None, *spec.shape[1:]], spec.dtype, spec.ragged_rank, spec.row_splits_dtype
-        )
-    return spec
+    return tf_internals.map_shard_specs(tf_internals.with_open_rows, spec)

@@ -195,6 +195,17 @@ def map_shard_specs(change: Callable[[Any], Any], specs: Any) -> Any:
     return tf.nest.map_structure(changed, specs)
 
 
+def with_open_rows(spec: Any) -> Any:
+    """Returns one tensor's spec without its number of rows. Anything else stays as it is."""
+    if isinstance(spec, tf.TensorSpec | tf.SparseTensorSpec) and spec.shape.rank:
+        return type(spec)([None, *spec.shape[1:]], spec.dtype)
+    if isinstance(spec, tf.RaggedTensorSpec):
+        return type(spec)(
+            [None, *spec.shape[1:]], spec.dtype, spec.ragged_rank, spec.row_splits_dtype
+        )
+    return spec
+
+
 def is_cached_constant(tensor: tf.Tensor) -> bool:
     """Whether TensorFlow keeps this tensor for the eager gradients of all threads."""
     caches = context.context().ones_rank_cache(), context.context().zeros_cache()

@@ -10,7 +10,7 @@ import tensorflow as tf
 from keras_syncbn._compat import selection
 from keras_syncbn._compat.keras3 import data, layers, losses
 from keras_syncbn._compat.selection import Config, Layer, Model, Nest, Optimizer
-from keras_syncbn._compat.tf_internals import ops_are_deterministic
+from keras_syncbn._compat.tf_internals import ops_are_deterministic, with_open_rows
 from keras_syncbn._patching import holding, wrap_for_good
 
 as_dataset, batches_or_iterator = data.as_dataset, data.batches_or_iterator
@@ -26,11 +26,6 @@ def _first_shard(strategy: tf.distribute.Strategy, dataset: Any) -> Any:
     if all(spec is None or spec.shape.rank is not None for spec in tf.nest.flatten(specs)):
         return specs
     return strategy.experimental_local_results(next(iter(dataset)))[0]
-
-
-def _with_any_rows(part: Any) -> Any:
-    has_rows = isinstance(part, tf.TensorSpec) and part.shape.rank
-    return tf.TensorSpec([None, *part.shape[1:]], part.dtype) if has_rows else part
 
 
 class Connector(keras.Model):
@@ -67,7 +62,7 @@ class Connector(keras.Model):
             # A loss may need more rows than a shard has. In a step it gets those of all replicas.
             with contextlib.suppress(ValueError):
                 return super()._maybe_symbolic_build(data_batch=data_batch)
-            data_batch = tf.nest.map_structure(_with_any_rows, data_batch)
+            data_batch = tf.nest.map_structure(with_open_rows, data_batch)
         super()._maybe_symbolic_build(data_batch=data_batch)
 
 
