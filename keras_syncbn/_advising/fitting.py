@@ -79,8 +79,7 @@ class Fitter:
                 sizes, options, best = Line(), {}, 0
                 continue
             # A lower peak than that of smaller pieces is chance.
-            smaller = (sizes[other] for other in sizes if other < size)
-            sizes[size] = max([peak, *smaller], key=lambda each: each.total)
+            sizes[size] = lines.highest(peak, *(sizes[other] for other in sizes if other < size))
             best = sizes.most_that_fitted(budget)
             if best == max(sizes):
                 wanted = _CAUTION * best * peak.spare(budget)

@@ -33,6 +33,10 @@ class Peak(NamedTuple):
         return 1 + (budget - self.with_room) / max((1 + _NOISE) * self.step, 1e-6)
 
 
+def highest(*peaks: Peak) -> Peak:
+    return max(peaks, key=lambda peak: peak.total)
+
+
 class Line(dict[int, Peak]):
     """The peaks that one kind of trial has had, by its number of rows."""
 
@@ -116,13 +120,15 @@ def of_pieces(
         own = (most - (most - rest) % size for rest in (0, target % size))
         return min(max((rows for rows in own if rows > beyond), default=most), target)
 
-    rows = first = rounded(max(seen, math.ceil(1.25 * size)), size)
     # One piece has the update too, and shows in many quick steps how high its peak can be.
-    peak = at_first = max(measure(size), measure(first), key=lambda each: each.total)
+    if (peak := measure(size)).with_room > budget:
+        return size, peak
+    rows = first = rounded(max(seen, math.ceil(1.25 * size)), size)
+    peak = at_first = highest(peak, measure(first))
     growing = peak.step
     while rows < target and peak.with_room <= budget:
         rows = rounded(_safe_rows(rows, peak, growing, budget), rows)
-        peak = max(peak, measure(rows), key=lambda each: each.total)
+        peak = highest(peak, measure(rows))
         risen = peak.step - (1 - _NOISE) * at_first.step
         growing = min(peak.step, risen * rows / (rows - first))
     return rows, peak

@@ -39,6 +39,7 @@ class Trials:
     def __init__(self, build: builds.Build, batch: Nest, split: Split) -> None:
         self._build, self._batch = build, batch
         self._rows, self._replicas = split.own_rows, split.replicas
+        self._batch_mb = _megabytes(_rows.between(batch, 0, self._rows))
         self.weights_mb, self.holds_whole_loss = 0.0, False
         self.poor_saving: str | None = None
         self._device = "GPU:0" if tf.config.list_logical_devices("GPU") else "CPU:0"
@@ -63,24 +64,21 @@ class Trials:
         fewest_steps = _shorten_accumulation(model)
         sizes = [_megabytes(_compat.layers.raw(each)) for each in model.trainable_weights]
         self.weights_mb = sum(sizes)
-        batch_mb = _megabytes(_rows.between(self._batch, 0, self._rows))
         if options is not None:
             conversion.prepare(model, **options)
-        has_run = False
+        tried: list[int] = []
 
         def measure(rows: int) -> Peak:
-            nonlocal has_run
             batch = _rows.between(self._batch, 0, rows)
-            is_long = not any_rows and (not has_run or rows == self._rows)
-            if rows == self._rows and getattr(model.train_function, "takes_whole_loss", False):
+            is_long = not any_rows and (not tried or rows == self._rows)
+            if retraces := rows == self._rows and _takes_whole_loss(model):
                 model.train_function.retrace_whole_loss()
-                has_run = False
             # A GPU tunes its kernels in the first step of each shape, with memory to spare.
-            if not has_run or self._device != "CPU:0":
+            if not tried or retraces or self._device != "CPU:0":
                 steps(batch)
-            has_run = True
+            tried.append(rows)
             sums_mb = self.weights_mb if "micro_batch_size" in (options or {}) else 0
-            held = batch_mb + max(_megabytes(_variables(model)) + sums_mb, self._in_use() - before)
+            held = self._batch_mb + max(_megabytes(_variables(model)) + sums_mb, self._in_use() - before)
             end = time.monotonic() + (_LONG_SECONDS if is_long else _SECONDS)
             fewest, most = _LONG_STEPS if is_long else (fewest_steps, _MOST_STEPS)
             peaks: list[float] = []
@@ -95,8 +93,8 @@ class Trials:
                 else _as_in_fit(model, self._reset_peak)
             )
             yield functools.partial(self._explaining_errors, measure)
-        self.holds_whole_loss = getattr(model.train_function, "takes_whole_loss", False)
-        self.poor_saving = "no" if model.run_eagerly else savings.poor_saving(model)
+        self.holds_whole_loss = _takes_whole_loss(model)
+        self.poor_saving = savings.poor_saving(model)
         # Keras's objects refer to each other, and whatever comes next needs their memory.
         model = steps = None  # type: ignore[assignment]
         gc.collect()
@@ -130,6 +128,10 @@ class Trials:
             step()
         tf.test.experimental.sync_devices()
         return max(0, self._in_use("peak") - before)
+
+
+def _takes_whole_loss(model: Model) -> bool:
+    return getattr(model.train_function, "takes_whole_loss", False)
 
 
 def _shorten_accumulation(model: Model) -> int:

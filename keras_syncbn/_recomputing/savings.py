@@ -28,7 +28,7 @@ class Savings:
 
     def warn_if_little(self) -> None:
         cause = self.expects_gradient and self._cause()
-        if cause and not poor_saving(self.model):
+        if cause and "_syncbn_warned" not in vars(self.model):
             amount = "little" if any(each.dropped for each in self.passes) else "no"
             vars(self.model)["_syncbn_warned"] = amount
             _warnings.warn(
@@ -62,5 +62,5 @@ class Savings:
 
 
 def poor_saving(model: Model) -> str | None:
-    """Returns "little" or "no" if the model has warned that it saves that much memory."""
-    return vars(model).get("_syncbn_warned")
+    """Returns "little" or "no" if the model is known to save that much memory."""
+    return "no" if model.run_eagerly else vars(model).get("_syncbn_warned")
