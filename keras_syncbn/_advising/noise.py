@@ -1,7 +1,6 @@
 """Runs the pieces of some batches one by one, and compares their moments with the whole batch's."""
 
 import contextlib
-import functools
 
 import numpy as np
 import tensorflow as tf
@@ -9,6 +8,7 @@ import tensorflow as tf
 from keras_syncbn import _compat, _rows
 from keras_syncbn._advising.advice import HARMFUL_NOISE, LayerNoise, Split
 from keras_syncbn._compat import Layer, Model, Nest
+from keras_syncbn._fit import driver
 from keras_syncbn._layer import layer_search
 from keras_syncbn._measuring import probes
 from keras_syncbn._statistics.moments import Moments
@@ -30,9 +30,7 @@ class PieceRunner:
         self._model, self._split, self._by_step = model, split, by_step
         # For each batch and layer, these have the axes (replica, micro-batch, moment, channel).
         self._moments: list[list[np.ndarray]] = []
-        # TensorFlow counts traces by a function's code, and would warn after a few calls.
-        forward = functools.partial(self._forward)
-        self._traced = tf.function(forward, autograph=False, reduce_retracing=True)
+        self._traced = driver.traced(model, self._forward)
 
     def _forward(self, piece: Nest) -> Nest:
         outputs = None

@@ -78,7 +78,9 @@ class Trials:
                 steps(batch)
             tried.append(rows)
             sums_mb = self.weights_mb if "micro_batch_size" in (options or {}) else 0
-            held = self._batch_mb + max(_megabytes(_variables(model)) + sums_mb, self._in_use() - before)
+            held = self._batch_mb + max(
+                _megabytes(_variables(model)) + sums_mb, self._in_use() - before
+            )
             end = time.monotonic() + (_LONG_SECONDS if is_long else _SECONDS)
             fewest, most = _LONG_STEPS if is_long else (fewest_steps, _MOST_STEPS)
             peaks: list[float] = []

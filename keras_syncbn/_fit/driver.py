@@ -193,6 +193,7 @@ def _has_memory(model: Model) -> bool:
 
 
 def traced(model: Model, function: Callable[..., Nest], **options: Any) -> Any:
+    """Returns the function as a `tf.function`, unless the model runs eagerly."""
     if model.run_eagerly:
         return function
     # TensorFlow would add up the traces of all models that share this code, and warn of retracing.

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from keras_syncbn import _collectives, _compat
 from keras_syncbn._compat import Layer, Model, Nest
+from keras_syncbn._fit import driver
 from keras_syncbn._layer import layer_search
 from keras_syncbn._measuring import batches, probes
 
@@ -41,7 +42,9 @@ class MomentMeter:
         with _compat.scope_of(self._strategy):
             _collectives.check_strategy()
             self._probes = [probes.Probe(layer, pools=True) for layer in layers if layer.built]
-        self._step = tf.function(self._forward, [self._dataset.element_spec], autograph=False)
+        self._step = driver.traced(
+            model, self._forward, input_signature=[self._dataset.element_spec]
+        )
         self._collect = tf.function(lambda: self._strategy.run(self._take), autograph=False)
 
     def run(self, verbose: int | str = 0) -> list[Measurement]:

@@ -209,3 +209,36 @@ def test_the_batches_that_an_optimizer_accumulates_count(split):
     assert advice.layers[0].noise == pytest.approx(wanted.layers[0].noise)
     assert advice.options["accumulated"] and advice.loss_splits is False
     assert "gradient_accumulation_steps" in str(advice)
+
+
+class NeedsValues(layers.Layer):
+    def call(self, x):
+        return x + 0 * x.numpy().size
+
+
+class OnlyEager(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.last = Norm(), NeedsValues()
+
+    def call(self, x, training=None):
+        return self.last(self.norm(x, training=training))
+
+
+def only_eager(replicas=0):
+    with h.scope(replicas):
+        (model := OnlyEager())(X)
+        model.compile("sgd", "mse", run_eagerly=True)
+    return model
+
+
+@pytest.mark.parametrize("given", [only_eager, lambda: only_eager], ids=["model", "function"])
+def test_a_model_that_cannot_be_traced_is_advised(given):
+    advice = advise(given(), (X, X), batch_size=16, micro_batch_size=4)
+    assert advice.layers[0].noise == pytest.approx(true_noise(X, 16, 4), rel=1e-3)
+
+
+@pytest.mark.parametrize("replicas", [0, 2])
+def test_a_model_that_cannot_be_traced_is_recalibrated(replicas):
+    ksb.recalibrate(model := only_eager(replicas), X, batch_size=8, verbose=0)
+    h.assert_close(model.get_weights()[2:], [X.mean(0, np.float64), X.var(0, np.float64)])
