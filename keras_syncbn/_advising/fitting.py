@@ -1,5 +1,7 @@
 """Finds the first way in which a batch fits a device's memory, by trials of real steps."""
 
+import math
+
 from keras_syncbn._advising import lines
 from keras_syncbn._advising.advice import Split
 from keras_syncbn._advising.lines import Line, Peak
@@ -12,6 +14,8 @@ _FEWEST = 2
 _MOST_GAIN = 2.5
 # The scratch space of a convolution may double a peak on few rows. More is due to the rows.
 _TELLING_GROWTH = 2.5
+# Pieces of one size need only one trace. Such a size may be this part off the wanted one.
+_LEEWAY = 0.15
 # Each size of piece needs a trace, which takes long. So a size is tried at this part of its
 # estimate, and after one that fits, only if it has this many times the rows.
 _CAUTION, _WORTH_A_TRACE = 0.75, 1.2
@@ -71,7 +75,11 @@ class Fitter:
     def _in_pieces(self, options: Config, wanted: float, seen: int) -> tuple[Config, Peak]:
         """Tries sizes from the wanted one, until one fits and no much larger one is likely to."""
         sizes, budget, best = Line(), self._budget, 0
-        while (size := self._without_short_piece(wanted)) >= max(best + 1, _WORTH_A_TRACE * best):
+        while True:
+            too_large = min((other for other in sizes if other > best), default=self._rows)
+            size = self._size_near(wanted, too_large)
+            if size < max(best + 1, _WORTH_A_TRACE * best):
+                return options | {"micro_batch_size": best}, sizes[best]
             with self._trials.of(options | {"micro_batch_size": size}, any_rows=False) as measure:
                 rows, peak = lines.of_pieces(measure, size, seen, self._rows, budget)
             seen = max(seen, rows)
@@ -84,8 +92,7 @@ class Fitter:
             if best == max(sizes):
                 wanted = _CAUTION * best * peak.spare(budget)
             elif best or len(sizes) == 1:
-                too_large = min(other for other in sizes if other > best)
-                wanted = min(_CAUTION * sizes.rows_within(budget), too_large - 1)
+                wanted = _CAUTION * sizes.rows_within(budget)
             else:
                 wanted = size / 4  # Fewer rows have helped less than in proportion.
             if size == 1 and not best:
@@ -95,11 +102,14 @@ class Fitter:
                     f"take {peak.held:.1f}. Allow more memory, or use a smaller model, input or "
                     f"batch.{_OF_LOSS * self._trials.holds_whole_loss}"
                 )
-        return options | {"micro_batch_size": best}, sizes[best]
 
-    def _without_short_piece(self, wanted: float) -> int:
-        """Returns the largest size up to this that splits the batch and leaves no tiny piece."""
-        size = max(1, min(round(wanted), self._rows - 1))
+    def _size_near(self, wanted: float, too_large: int) -> int:
+        """Returns a size that cuts the batch evenly, or if none is near, leaves no tiny piece."""
+        wanted = min(wanted, too_large)
+        near = range(math.ceil((1 - _LEEWAY) * wanted), round((1 + _LEEWAY) * wanted) + 1)
+        if even := [size for size in near if 0 < size < too_large and not self._rows % size]:
+            return min(even, key=lambda size: abs(size - wanted))
+        size = max(1, min(round(wanted), too_large - 1))
         while 0 < self._rows % size < size / 4:
             size -= 1
         return size

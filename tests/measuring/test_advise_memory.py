@@ -209,6 +209,12 @@ def test_the_step_of_fit_decides_whether_the_whole_batch_fits(rows):
     assert options == {"recompute": True}
 
 
+def test_pieces_are_all_of_one_size_if_that_is_near():
+    for rows, size in ((3000, 250), (2816, 256)):
+        options, _ = Imagined(lambda rows: rows).fitter(rows, 100).first_that_fits()
+        assert options["micro_batch_size"] == size
+
+
 def test_pieces_have_the_peak_that_shows_only_in_many_steps_of_one_piece():
     _, peak = lines.of_pieces(lambda rows: Peak(0, 90 if rows == 4 else 60), 4, 4, 64, 200)
     assert peak.step == 90
