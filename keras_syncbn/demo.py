@@ -18,7 +18,7 @@ _BATCH, _TRAINING_ROWS, _EPOCHS = 512, 1536, 10
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m keras_syncbn.demo", description=__doc__)
-    parser.add_argument("--memory-mb", type=float, default=26, help="the budget (26)")
+    parser.add_argument("--memory-mb", type=float, default=28, help="the budget (28)")
     budget = parser.parse_args(arguments).memory_mb
     if not importlib.util.find_spec("sklearn"):
         parser.error("the digits come with scikit-learn: install keras-syncbn[demo]")
