@@ -9,7 +9,7 @@ import tensorflow as tf
 from keras_syncbn import _collectives, _compat, _step, _warnings
 from keras_syncbn._compat import one_device, tf_internals
 from keras_syncbn._layer.gradients import with_gradient
-from keras_syncbn._losses import across_pieces, imagined_replicas
+from keras_syncbn._losses import across_pieces, imagined_replicas, stacked_views
 from keras_syncbn._losses.calls import Loss, LossCall, Result, name_of
 from keras_syncbn._losses.gathering import Gathering
 from keras_syncbn._sizes import Size
@@ -54,6 +54,8 @@ def of_all_rows(call: LossCall, rows: tf.Tensor | None = None, way_out: str = ""
     """
     if is_split() and any(map(_compat.row_axes.pairs_rows, tf.nest.flatten(call.arguments))):
         raise ValueError(refusal(call, way_out, _PAIRED_ROWS))
+    if is_split() and rows is None:
+        call = stacked_views.in_order(call)
     if piece := _step.current().piece:
         refuse = functools.partial(refusal, call, way_out)
         take = functools.partial(_equal_part, way_out)

@@ -1,0 +1,77 @@
+"""A `WholeBatchLoss` gets views that a step has stacked along the rows in one device's order."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import keras_syncbn as ksb
+from tests.helpers import harness as h
+from tests.helpers.harness import keras
+from tests.helpers.in_pieces import X, Y, linear, outcome, started
+from tests.helpers.trainers import descend
+
+STACKS = {
+    "concat": lambda model, x: model(tf.concat([x, x**2], 0)),
+    "tile": lambda model, x: model(tf.tile(x, [3, 1])),
+    "stack": lambda model, x: model(tf.reshape(tf.stack([x, x**2]), (-1, 3))),
+    "nested": lambda model, x: tf.concat([model(tf.concat([x, -x], 0)), model(x**2)], 0),
+    "uneven": lambda model, x: model(tf.concat([x[x[:, 0] > 0], x**2], 0)),
+    "side by side": lambda model, x: model(tf.reshape(tf.stack([x, x**2], 1), (-1, 3))),
+    "a half": lambda model, x: tf.split(model(tf.concat([x, x**2], 0)), 2)[1],
+    "interleaved": lambda model, x: tf.reshape(
+        tf.transpose(tf.reshape(model(tf.concat([x, x**2], 0)), (2, -1, 2)), (1, 0, 2)), (-1, 2)
+    ),
+}
+
+
+def by_place(y_true, y_pred):
+    """Any other order of the rows gives another value."""
+    return tf.reduce_sum(y_pred, 1) * tf.sin(tf.range(tf.shape(y_pred)[0], dtype=tf.float32))
+
+
+def stepping(stack):
+    class Own(keras.Sequential):
+        def train_step(self, data):
+            with tf.GradientTape() as tape:
+                stacked = stack(self, data[0])
+                loss = ksb.WholeBatchLoss(by_place)(stacked, stacked)
+            descend(self.optimizer, tape, loss, self.trainable_weights)
+            return {"own": loss}
+
+    return lambda: linear(cls=Own)
+
+
+@pytest.mark.parametrize("stack", STACKS.values(), ids=STACKS)
+def test_in_pieces(stack):
+    found = (outcome(started(size, stepping(stack)), evaluates=False) for size in (4, None))
+    h.assert_close(*found)
+
+
+@pytest.mark.parametrize(("size", "jit"), [(None, False), (2, False), (4, True)])
+def test_on_replicas_and_under_xla(size, jit):
+    build = stepping(STACKS["nested"])
+    with h.scope(0 if jit else 2):
+        model = ksb.prepare(build(), micro_batch_size=size)
+        model.compile(keras.optimizers.SGD(0.3, 0.5), "mse", jit_compile=jit)
+    h.assert_close(*(outcome(each, evaluates=False) for each in (model, started(None, build))))
+
+
+def test_an_unreduced_loss_in_your_own_loop_returns_the_replicas_rows():
+    class ByPlace(keras.losses.Loss):
+        call = staticmethod(lambda *given: by_place(*given[-2:]))
+
+    def step(x):
+        stacked = tf.concat([x, x**2], 0)
+        return ksb.WholeBatchLoss(ByPlace(reduction="none"))(stacked, stacked)
+
+    x = np.float64(X[:5])
+    whole = np.concatenate([x, x**2]).sum(1) * np.sin(np.arange(10))
+    found = h.runner(2, step, "graph")([X[:3], X[3:5]])
+    h.assert_close(list(found), [whole[[0, 1, 2, 5, 6, 7]], whole[[3, 4, 8, 9]]])
+
+
+@pytest.mark.filterwarnings("ignore:.*has its own `train_step`")
+def test_an_eager_step_says_that_it_cannot_see_the_order():
+    model = started(4, stepping(STACKS["concat"]), run_eagerly=True)
+    with pytest.warns(ksb.SyncBNWarning, match="views that you have stacked"):
+        model.train_on_batch(X, Y)
