@@ -5,7 +5,7 @@ import weakref
 
 import tensorflow as tf
 
-from keras_syncbn import _compat
+from keras_syncbn import _compat, _step
 from keras_syncbn._compat import graphs, one_device, tf_internals
 from keras_syncbn._losses.calls import Loss, LossCall
 
@@ -75,6 +75,8 @@ def _made(call: LossCall) -> Trial:
 def _other_tensors(call: LossCall, graph: tf.Graph) -> list[tf.Tensor]:
     marks = list(map(_compat.tensors.marks_of, tf.nest.flatten(call.arguments)))
     given = set(map(id, tf_internals.tensors_among((call.arguments, marks))))
+    if piece := _step.current().piece:
+        given.add(id(piece.share))  # A metric that the loss updates reads it, but only here.
     return [
         tensor
         for tensor in graph.external_captures
