@@ -54,9 +54,9 @@ class PieceSums:
     def due(self, pieces: int) -> tuple[int, ...] | None:
         """Returns the places of the weights with a gradient, or None if no piece has come."""
         tally = self.sums.tally
-        pending, entries = (
-            _compat.components(v)[0].numpy() for v in (tally.pending, tally.entries)
-        )
+        pending = _compat.components(tally.pending)[0].numpy()
+        # In an eager step, each replica may have taken another branch.
+        entries = np.any([each.numpy() for each in _compat.components(tally.entries)], 0)
         if pending > pieces:
             raise self._applied_twice()
         return tuple(np.flatnonzero(entries).tolist()) if pending else None
@@ -98,9 +98,9 @@ class PieceSums:
     def _applied_twice(self) -> ValueError:
         optimizer = self._updater.optimizer
         return ValueError(
-            f"The step applies the optimizer {type(optimizer).__name__} more than once. With "
-            "`micro_batch_size` it updates once, after the last piece, so the later gradients "
-            "could not see the earlier update. Apply all its gradients in one call, or pass "
+            f"The step applies the optimizer {type(optimizer).__name__} more than once, or to "
+            "other variables in each piece. With `micro_batch_size` it updates once, after the "
+            "last piece. Apply all its gradients in one call, with those that are None, or pass "
             "`micro_batch_size=None`."
         )
 
