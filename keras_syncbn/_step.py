@@ -27,6 +27,8 @@ class Kept:
     sums: dict[Any, Any] = dataclasses.field(default_factory=dict)
     # These layers hold the moments of calls that no optimizer has taken.
     layers: dict[Any, None] = dataclasses.field(default_factory=dict)
+    # The tensors that the current batch's pieces make have higher serial numbers than this.
+    first_serial: int = 0
 
 
 @dataclasses.dataclass

@@ -219,6 +219,17 @@ def watch_ops_of_thread(watch: Callable[[str, Any, Any], None]) -> None:
     state.op_callbacks = [*state.op_callbacks, _Watcher(watch)]
 
 
+@contextlib.contextmanager
+def watching_ops(watch: Callable[[str, Any, Any], None]) -> Iterator[None]:
+    """Does as `watch_ops_of_thread`, but only within this."""
+    watch_ops_of_thread(watch)
+    try:
+        yield
+    finally:
+        state = context.context()._thread_local_data
+        state.op_callbacks = [each for each in state.op_callbacks if each != _Watcher(watch)]
+
+
 class _Watcher(NamedTuple):
     watch: Callable[[str, Any, Any], None]
 

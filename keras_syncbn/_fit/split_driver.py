@@ -85,6 +85,7 @@ class SplitDriver(Driver):
         if self._structure not in (None, structure):
             self._forget_traces()  # With sample weights, say, a loss may have other needs.
         self._structure = structure
+        self._kept.first_serial = tf_internals.next_serial()
         cut = cutting.Cut(self._strategy, batch, self._size, may_shift=not self._normalizes)
         returned = []
         with self._all_or_nothing() as memories, cut.explaining_errors():

@@ -8,6 +8,7 @@ the records of all pieces in a first pass, and has each need answered before the
 
 import itertools
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, Protocol
 
 import tensorflow as tf
@@ -19,6 +20,10 @@ from keras_syncbn._losses import gathering, trial
 from keras_syncbn._losses.calls import Arguments, LossCall, Result, name_of
 from keras_syncbn._sizes import sum_of_product
 from keras_syncbn._statistics.moments import work_dtype
+
+_OTHER_TENSOR = (
+    "it reads {} of one piece, which is not among its arguments. Compute that inside the loss"
+)
 
 
 class Need(Protocol):
@@ -98,11 +103,12 @@ def stand_in(
         and tensor.dtype.is_floating
         and not _is_data(tensor)
     ]
-    if not tf.executing_eagerly():
-        if name := (seen := trial.of(call)).other_tensor:
-            cause = f"it reads the tensor '{name}' of one piece, which is not among its arguments"
-            raise ValueError(refuse(f"{cause}. Compute that inside the loss"))
-        need.weights = seen.weights if is_trained else []
+    if tf.executing_eagerly():
+        need.first_serial = piece.kept.first_serial
+    elif name := trial.of(call).other_tensor:
+        raise ValueError(refuse(_OTHER_TENSOR.format(f"the tensor '{name}'")))
+    if not (tf.executing_eagerly() and need.weights):
+        need.weights = trial.of(call).weights if is_trained else []
     if any(
         isinstance(t, tf.RaggedTensor | tf.SparseTensor)
         for t in tf.nest.flatten(call.arguments.y_pred)
@@ -226,6 +232,7 @@ class _WholeLoss:
         terms: The number of counts that the pieces read.
         sources: The places of the tensors that may need a gradient.
         weights: The trainable variables that the loss reads itself.
+        first_serial: If the pieces run eagerly, their tensors have this serial number or a higher.
     """
 
     take_part: Callable[[list[Any]], list[tf.Tensor]]
@@ -235,6 +242,8 @@ class _WholeLoss:
         self._refuse, self._has_rows_of_data = refuse, has_rows_of_data
         self.sources: list[int] = []
         self.weights: list[tf.Variable] = []
+        self.first_serial: int | None = None
+        self._last_serial = 0
         self.told = _Told()
         # For each replica, this has the row at which each of its pieces starts, and the last ends.
         self._starts: dict[int, list[int]] = {}
@@ -259,6 +268,7 @@ class _WholeLoss:
         return with_gradient(value, given, backward) if given else value
 
     def join(self, replica: int, records: list[list[Any]], rows: list[int]) -> list[Any]:
+        self._last_serial = tf_internals.next_serial()
         lengths = [_rows.known_counts(record) for record in records]
         wanted = [{own} for own in rows] if self._has_rows_of_data else lengths
         if any(len(each) != 1 for each in lengths) or lengths != wanted:
@@ -276,7 +286,7 @@ class _WholeLoss:
         # A gradient in 16 bits would vanish here, where it has no loss scale.
         tensors = [_widened(part) for part in record]
         sources = [tensors[place] for place in self.sources]
-        with tf.GradientTape() as tape:
+        with tf.GradientTape() as tape, self._refusing_others_than(tensors):
             tape.watch(sources)
             part, *counts = self.take_part(tensors)
         if tf.executing_eagerly() and sources:
@@ -289,6 +299,22 @@ class _WholeLoss:
             tf.stack([tf.cast(n, tf.float64) for n in (part, *counts)])
         )
         return _Answer(whole[0], tf.cast(whole[1:], tf.float32), *dense)
+
+    def _refusing_others_than(self, arguments: list[Any]) -> AbstractContextManager[None]:
+        """Checks an eager loss, which would get the last piece's value of any other tensor."""
+        if self.first_serial is None or not tf.executing_eagerly():
+            return nullcontext()
+        of_pieces = range(self.first_serial, self._last_serial)
+        given = set(map(id, tf.nest.flatten(arguments, expand_composites=True)))
+
+        def check(kind: str, inputs: Any, outputs: Any) -> None:
+            for tensor in tf_internals.tensors_among(inputs):
+                is_other = tensor.dtype != tf.resource and id(tensor) not in given
+                if is_other and tf_internals.serial_of(tensor) in of_pieces:
+                    what = f"a tensor with the shape {tensor.shape}"
+                    raise ValueError(self._refuse(_OTHER_TENSOR.format(what)))
+
+        return tf_internals.watching_ops(check)
 
     def tell(self, replica: int, answer: _Answer, piece: int) -> None:
         if not piece:

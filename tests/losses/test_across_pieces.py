@@ -194,6 +194,10 @@ def reading_another_tensor(model, x, y):
     return ksb.WholeBatchLoss(lambda *given: dice(*given) * spread)(y, model(x))
 
 
+def reading_other_rows(model, x, y):
+    return ksb.WholeBatchLoss(lambda *given: dice(*given) * tf.reduce_max(x))(y, model(x))
+
+
 @pytest.mark.filterwarnings("ignore:.*has its own `train_step`")
 @pytest.mark.parametrize(
     ("build", "eagerly", "message"),
@@ -203,6 +207,8 @@ def reading_another_tensor(model, x, y):
         (with_loss(stacked_views), False, "several views"),
         (with_loss(in_a_branch), False, "in a branch"),
         (with_loss(reading_another_tensor), False, "not among its arguments"),
+        (with_loss(reading_another_tensor), True, "not among its arguments"),
+        (with_loss(reading_other_rows), True, "not among its arguments"),
     ],
 )
 def test_what_two_passes_cannot_do_is_refused(build, eagerly, message):
@@ -291,3 +297,56 @@ def test_accumulated_batches_count_by_what_their_loss_divides_by(loss, masks, re
     x, y = (np.concatenate([part[:2], part]) for part in (SEQUENCES, LABELS))
     found, wanted = outcome(ours, (x, y), 4), outcome(started(None, build, loss), (x, y), 15)
     h.assert_close(found[:2], wanted[:2])
+
+
+@pytest.mark.parametrize("replicas", [0, 2])
+def test_a_metric_that_a_whole_loss_updates_counts_each_batch_once(replicas):
+    found = []
+    for size in (2, None):
+        with h.scope(replicas if size else 0):
+            tracker = keras.metrics.Mean()
+
+        def tracked(y_true, y_pred, tracker=tracker):
+            tracker.update_state(value := dice(y_true, y_pred))
+            return value
+
+        found.append([*outcome(started(size, loss=tracked, replicas=replicas)), tracker.result()])
+    h.assert_close(*found)
+
+
+def test_a_weight_of_an_eager_loss_has_its_gradient_from_the_first_piece_on():
+    class Dropping(keras.Sequential):
+        def train_step(self, data):
+            with tf.GradientTape() as tape:
+                loss = ksb.WholeBatchLoss(self.scaled)(data[1], self.layers[0](data[0]))
+            pairs = zip(tape.gradient(loss, self.weights), self.weights)
+            self.optimizer.apply_gradients([pair for pair in pairs if pair[0] is not None])
+            return {"own": loss}
+
+        def scaled(self, y_true, y_pred):
+            return contrastive(y_true, y_pred * self.layers[1].kernel[0])
+
+    def build():
+        return linear(dense(), cls=Dropping, use_bias=False)
+
+    assert_as_stock(4, build, run_eagerly=True, evaluates=False)
+
+
+@pytest.mark.filterwarnings("ignore:Gradients do not exist")
+def test_a_weight_that_only_the_second_replica_uses_is_trained():
+    class Routed(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.common, self.rare = dense(), dense(seed=2)
+
+        def call(self, x):
+            chosen = tf.cast(x[:, :1] == X[7, 0], tf.float32)
+            if tf.executing_eagerly() and not tf.reduce_sum(chosen):
+                return self.common(x)
+            return self.common(x) + chosen * self.rare(x)
+
+    def build():
+        (model := Routed())(X)
+        return model
+
+    assert_as_stock(2, build, replicas=2, run_eagerly=True, data=(X[:9], Y[:9]))
