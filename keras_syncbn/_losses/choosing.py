@@ -18,7 +18,8 @@ from keras_syncbn._sizes import Size
 _SPLITS = "_syncbn_loss_splits"
 _WAY_OUT = (
     " If the loss treats each row alone, or is meant for each replica's own rows, say so with "
-    "`prepare(model, loss_splits=True)`."
+    "`prepare(model, loss_splits=True)`. Keras's `Dice` and its like must then be called from a "
+    "function of your own."
 )
 
 
@@ -46,8 +47,8 @@ def way_of(call: LossCall, is_compiled: bool) -> Way:
     The latter may have any rows, such as real and generated ones. So it is gathered only where the
     replicas' values could not be put together.
     """
-    alone, splits = known.treats_rows_alone(call), loss_splits(_step.current().model)
-    if alone is False and not splits:
+    alone = known.treats_rows_alone(call)
+    if alone is False:
         parts.warn_if_accumulated(call.loss)
     if alone or not parts.is_split():
         return Way.OWN_ROWS
@@ -56,8 +57,8 @@ def way_of(call: LossCall, is_compiled: bool) -> Way:
         return Way.ALL_ROWS
     if seen.knows_replicas and _collectives.replica_count() > 1:
         return Way.AS_IT_IS
-    gathers = is_compiled or alone is False or seen.is_reduced
-    return Way.ALL_ROWS if gathers and not splits else Way.OWN_ROWS
+    may_mix = (is_compiled or seen.is_reduced) and not loss_splits(_step.current().model)
+    return Way.ALL_ROWS if alone is False or may_mix else Way.OWN_ROWS
 
 
 def take(call: LossCall, way: Way, size: Size) -> Part:

@@ -350,3 +350,9 @@ def test_a_weight_that_only_the_second_replica_uses_is_trained():
         return model
 
     assert_as_stock(2, build, replicas=2, run_eagerly=True, data=(X[:9], Y[:9]))
+
+
+@h.keras_3_only
+@pytest.mark.parametrize("replicas", [0, 2])
+def test_loss_splits_leaves_out_keras_losses_that_mix_rows(replicas):
+    assert_as_stock(2, loss=keras.losses.Dice(), replicas=replicas, options={"loss_splits": True})
