@@ -6,6 +6,7 @@ row takes the number of its view along, and the joined rows are sorted by that.
 """
 
 import dataclasses
+from collections.abc import Iterator
 
 import tensorflow as tf
 
@@ -14,8 +15,7 @@ from keras_syncbn._compat import Nest, graphs
 from keras_syncbn._losses.across_pieces import taken_apart
 from keras_syncbn._losses.calls import Arguments, Loss, LossCall, name_of
 
-# A stack may consist of stacks, as with crops of two sizes.
-_DEEPEST = 2
+Stack = list[tf.Tensor]
 
 
 def in_order(call: LossCall) -> LossCall:
@@ -26,7 +26,7 @@ def in_order(call: LossCall) -> LossCall:
     if tf.executing_eagerly():
         _warn_if_maybe_stacked(call, with_rows)
         return call
-    if (stacked := next((t for t in with_rows if _stacked_parts(t)), None)) is None:
+    if not (stacks := [parts for each in with_rows for parts in _stacks_behind(each)]):
         return call
 
     def method(loss: Loss, numbered: Nest, y_pred: Nest, sample_weight: Nest = None) -> tf.Tensor:
@@ -37,7 +37,7 @@ def in_order(call: LossCall) -> LossCall:
         value = call.method(loss, y_true, y_pred, sample_weight=sample_weight)
         return _reordered(value, tf.argsort(order))
 
-    arguments = Arguments((y_true, _view_of_each_row(stacked)), y_pred, weights)
+    arguments = Arguments((y_true, _view_of_each_row(with_rows[0], stacks)), y_pred, weights)
     return dataclasses.replace(call, arguments=arguments, method=method)
 
 
@@ -46,27 +46,37 @@ def _reordered(part: Nest, order: tf.Tensor) -> Nest:
     return tf.gather(part[None], order, axis=1)[0] if _rows.has_rows(part) else part
 
 
-def _view_of_each_row(tensor: tf.Tensor) -> tf.Tensor:
+def _view_of_each_row(tensor: tf.Tensor, stacks: list[Stack]) -> tf.Tensor:
+    """Which stack has made the rows shows only in their number. Of several, the nearest counts."""
     rows = tf.shape(tensor)[0]
-    views = tf.searchsorted(tf.cumsum(_sizes_of_views(tensor)), tf.range(rows), side="right")
-    if (size := _step.current().size) is None:
-        return views
+    places, size = tf.range(rows), _step.current().size
+    ends = [tf.cumsum(tf.concat(list(map(_sizes_of_views, parts)), 0)) for parts in stacks]
+    # A slice of a stack has some of its views, each of which has the rows of the batch.
+    one_view = ends[-1][0] if size is None else tf.cast(size.rows_of_batch, tf.int32)
+    one_view = tf.maximum(one_view, 1)
+    views = tf.where((rows < ends[-1][-1]) & (rows % one_view == 0), places // one_view, 0)
+    for must_be_all in (False, True):
+        for each in reversed(ends):
+            # Each row may have become several, as when positions are flattened.
+            times = 1 if must_be_all else rows // tf.maximum(each[-1], 1)
+            found = tf.searchsorted(each * times, places, side="right")
+            views = tf.where(each[-1] * times == rows, found, views)
     # A step that cuts its rows and joins them again has only one view.
-    return views * tf.cast(tf.cast(rows, size.rows_of_batch.dtype) != size.rows_of_batch, tf.int32)
+    return views if size is None else tf.where(rows == one_view, 0, views)
 
 
-def _sizes_of_views(tensor: tf.Tensor, depth: int = _DEEPEST) -> tf.Tensor:
-    """If the tensor has other rows than the stack behind it, its first view has all of them."""
-    rows = tf.shape(tensor)[:1]
-    if not depth or not (parts := _stacked_parts(tensor)):
+def _sizes_of_views(part: tf.Tensor) -> tf.Tensor:
+    """A part of a stack may be a stack itself, as with crops of two sizes."""
+    rows = tf.shape(part)[:1]
+    if (inner := next(_stacks_behind(part), None)) is None:
         return rows
-    sizes = tf.concat([_sizes_of_views(part, depth - 1) for part in parts], 0)
+    sizes = tf.stack([tf.shape(each)[0] for each in inner])
     as_one = tf.concat([rows, tf.zeros_like(sizes[1:])], 0)
     return tf.where(tf.reduce_sum(sizes) == rows[0], sizes, as_one)
 
 
-def _stacked_parts(tensor: tf.Tensor) -> list[tf.Tensor]:
-    """Returns what the nearest op behind this tensor has stacked along the rows, if any has."""
+def _stacks_behind(tensor: tf.Tensor) -> Iterator[Stack]:
+    """Yields what the ops behind this tensor have stacked along the rows, the nearest first."""
     waiting, seen = [tensor] if tf.is_symbolic_tensor(tensor) else [], set()
     while waiting:
         operation = (latest := waiting.pop()).op
@@ -75,12 +85,11 @@ def _stacked_parts(tensor: tf.Tensor) -> list[tf.Tensor]:
             continue
         seen.add(operation)
         if (parts := _stacked_by(operation)) and graphs.may_read_data(latest, []):
-            return parts
+            yield parts
         waiting += reversed(_inputs_in_same_order(operation))
-    return []
 
 
-def _stacked_by(operation: tf.Operation) -> list[tf.Tensor]:
+def _stacked_by(operation: tf.Operation) -> Stack:
     if operation.type == "ConcatV2" and _is_first_axis(operation.inputs[-1], operation.outputs[0]):
         return list(operation.inputs)[:-1]
     if operation.type == "Tile":
@@ -96,9 +105,11 @@ def _inputs_in_same_order(operation: tf.Operation) -> list[tf.Tensor]:
     inputs = list(operation.inputs)
     if operation.type == "GatherV2" and _is_first_axis(inputs[2], inputs[0]):
         return inputs[1:]
-    if operation.type == "Reshape" and inputs[0].op.type == "Transpose":
-        axes = tf.get_static_value(inputs[0].op.inputs[1])
-        return inputs if axes is not None and axes[0] == 0 else []
+    if operation.type == "Reshape" and (turning := inputs[0].op).type == "Transpose":
+        # This interleaves the views, if they have just been given an axis of their own.
+        axes, (before, _) = tf.get_static_value(turning.inputs[1]), turning.inputs
+        if before.op.type == "Reshape" and (axes is None or axes[0] != 0):
+            return []
     return inputs
 
 

@@ -10,6 +10,16 @@ from tests.helpers.harness import keras
 from tests.helpers.in_pieces import X, Y, linear, outcome, started
 from tests.helpers.trainers import descend
 
+
+def time_first(model, x):
+    """`TimeDistributed` and a `Flatten` do this."""
+    return tf.reshape(tf.transpose(tf.stack([model(x), model(-x)]), (1, 0, 2)), (-1, 4))
+
+
+def heads_in_rows(model, x):
+    return tf.concat(tf.split(model(tf.concat([x, -x, 2 * x], 0)), 3), 1)
+
+
 STACKS = {
     "concat": lambda model, x: model(tf.concat([x, x**2], 0)),
     "tile": lambda model, x: model(tf.tile(x, [3, 1])),
@@ -18,6 +28,11 @@ STACKS = {
     "uneven": lambda model, x: model(tf.concat([x[x[:, 0] > 0], x**2], 0)),
     "side by side": lambda model, x: model(tf.reshape(tf.stack([x, x**2], 1), (-1, 3))),
     "a half": lambda model, x: tf.split(model(tf.concat([x, x**2], 0)), 2)[1],
+    "two of three": lambda model, x: model(tf.concat([x, x**2, -x], 0))[tf.shape(x)[0] :],
+    "flattened": lambda model, x: tf.reshape(model(tf.concat([x, x**2], 0)), (-1, 1)),
+    "time first": lambda model, x: time_first(model, tf.concat([x, x**2], 0)),
+    "heads in the rows": lambda model, x: heads_in_rows(model, tf.concat([x, x**2], 0)),
+    "cut and joined": lambda model, x: tf.concat([model(x[:1]), model(x[1:])], 0),
     "interleaved": lambda model, x: tf.reshape(
         tf.transpose(tf.reshape(model(tf.concat([x, x**2], 0)), (2, -1, 2)), (1, 0, 2)), (-1, 2)
     ),
