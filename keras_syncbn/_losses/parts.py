@@ -20,6 +20,7 @@ _PAIRED_ROWS = (
     "one of its arguments pairs each row with each, and so lacks the pairs across replicas or "
     "pieces. Give the loss the rows' own vectors, and compare them inside it"
 )
+_VIEWS_FIRST = "one of its arguments does not have the rows first. Stack the views with `axis=1`"
 
 
 class Part(NamedTuple):
@@ -55,6 +56,8 @@ def of_all_rows(call: LossCall, rows: tf.Tensor | None = None, way_out: str = ""
     if is_split() and any(map(_compat.row_axes.pairs_rows, tf.nest.flatten(call.arguments))):
         raise ValueError(refusal(call, way_out, _PAIRED_ROWS))
     if is_split() and rows is None:
+        if any(map(stacked_views.has_views_first, tf.nest.flatten(call.arguments))):
+            raise ValueError(refusal(call, way_out, _VIEWS_FIRST))
         call = stacked_views.in_order(call)
     if piece := _step.current().piece:
         refuse = functools.partial(refusal, call, way_out)

@@ -7,6 +7,7 @@ row takes the number of its view along, and the joined rows are sorted by that.
 
 import dataclasses
 from collections.abc import Iterator
+from typing import Any
 
 import tensorflow as tf
 
@@ -77,27 +78,39 @@ def _sizes_of_views(part: tf.Tensor) -> tf.Tensor:
 
 def _stacks_behind(tensor: tf.Tensor) -> Iterator[Stack]:
     """Yields what the ops behind this tensor have stacked along the rows, the nearest first."""
-    waiting, seen = [tensor] if tf.is_symbolic_tensor(tensor) else [], set()
+    waiting, seen = [(tensor, False)] if tf.is_symbolic_tensor(tensor) else [], set()
     while waiting:
-        operation = (latest := waiting.pop()).op
-        is_shape = latest.dtype.is_integer and latest.shape.rank in (0, 1)
-        if operation in seen or is_shape:
-            continue
+        latest, is_turned = waiting.pop()
+        operation = latest.op
+        if operation in seen or (latest.dtype.is_integer and latest.shape.rank in (0, 1)):
+            continue  # The latter is most likely a shape.
         seen.add(operation)
-        if (parts := _stacked_by(operation)) and graphs.may_read_data(latest, []):
+        if (parts := _stacked_by(operation, is_turned)) and graphs.may_read_data(latest, []):
             yield parts
-        waiting += reversed(_inputs_in_same_order(operation))
+        is_turned |= _moves_first_axis(operation)
+        waiting += [(each, is_turned) for each in reversed(_inputs_in_same_order(operation))]
 
 
-def _stacked_by(operation: tf.Operation) -> Stack:
+def _stacked_by(operation: tf.Operation, is_turned: bool) -> Stack:
+    """A new first axis counts unless a transpose moves it later, as one for time steps is."""
     if operation.type == "ConcatV2" and _is_first_axis(operation.inputs[-1], operation.outputs[0]):
         return list(operation.inputs)[:-1]
     if operation.type == "Tile":
         times = tf.get_static_value(operation.inputs[1])
         return [operation.inputs[0]] * int(times[0]) if times is not None and times[0] > 1 else []
-    if operation.type == "Reshape" and (source := operation.inputs[0].op).type == "Pack":
-        return list(source.inputs) if source.get_attr("axis") == 0 else []
+    if has_views_first(operation.outputs[0]) and not is_turned:
+        return [tf.zeros(1)] * len(operation.inputs)
     return []
+
+
+def has_views_first(tensor: object) -> bool:
+    """Whether `tf.stack` has made this tensor, and has put the rows on its second axis."""
+    operation: Any = tensor.op if tf.is_symbolic_tensor(tensor) else None  # type: ignore[attr-defined]
+    if not operation or operation.type != "Pack" or operation.get_attr("axis") != 0:
+        return False
+    # A loop over the rows stacks those, and not views.
+    part, rows = operation.inputs[0].shape, _step.current().known_rows
+    return bool(part.rank) and (len(operation.inputs) != rows or part[0] == rows)
 
 
 def _inputs_in_same_order(operation: tf.Operation) -> list[tf.Tensor]:
@@ -105,12 +118,18 @@ def _inputs_in_same_order(operation: tf.Operation) -> list[tf.Tensor]:
     inputs = list(operation.inputs)
     if operation.type == "GatherV2" and _is_first_axis(inputs[2], inputs[0]):
         return inputs[1:]
-    if operation.type == "Reshape" and (turning := inputs[0].op).type == "Transpose":
-        # This interleaves the views, if they have just been given an axis of their own.
-        axes, (before, _) = tf.get_static_value(turning.inputs[1]), turning.inputs
-        if before.op.type == "Reshape" and (axes is None or axes[0] != 0):
-            return []
+    # This interleaves the views, which have just been given an axis of their own.
+    if _moves_first_axis(operation) and inputs[0].op.type == "Reshape":
+        readers = operation.outputs[0].consumers()
+        return [] if any(reader.type == "Reshape" for reader in readers) else inputs
     return inputs
+
+
+def _moves_first_axis(operation: tf.Operation) -> bool:
+    if operation.type != "Transpose":
+        return False
+    axes = tf.get_static_value(operation.inputs[1])
+    return axes is None or axes[0] != 0
 
 
 def _is_first_axis(axis: tf.Tensor, of: tf.Tensor) -> bool:

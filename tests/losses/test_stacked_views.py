@@ -23,7 +23,7 @@ def heads_in_rows(model, x):
 STACKS = {
     "concat": lambda model, x: model(tf.concat([x, x**2], 0)),
     "tile": lambda model, x: model(tf.tile(x, [3, 1])),
-    "stack": lambda model, x: model(tf.reshape(tf.stack([x, x**2]), (-1, 3))),
+    "stack": lambda model, x: model(tf.reshape(tf.stack([x, x**2]) / 2, (-1, 3))),
     "nested": lambda model, x: tf.concat([model(tf.concat([x, -x], 0)), model(x**2)], 0),
     "uneven": lambda model, x: model(tf.concat([x[x[:, 0] > 0], x**2], 0)),
     "side by side": lambda model, x: model(tf.reshape(tf.stack([x, x**2], 1), (-1, 3))),
@@ -31,6 +31,7 @@ STACKS = {
     "two of three": lambda model, x: model(tf.concat([x, x**2, -x], 0))[tf.shape(x)[0] :],
     "flattened": lambda model, x: tf.reshape(model(tf.concat([x, x**2], 0)), (-1, 1)),
     "time first": lambda model, x: time_first(model, tf.concat([x, x**2], 0)),
+    "positions": lambda model, x: tf.reshape(time_first(model, x), (-1, 2)),
     "heads in the rows": lambda model, x: heads_in_rows(model, tf.concat([x, x**2], 0)),
     "cut and joined": lambda model, x: tf.concat([model(x[:1]), model(x[1:])], 0),
     "interleaved": lambda model, x: tf.reshape(
@@ -90,3 +91,10 @@ def test_an_eager_step_says_that_it_cannot_see_the_order():
     model = started(4, stepping(STACKS["concat"]), run_eagerly=True)
     with pytest.warns(ksb.SyncBNWarning, match="views that you have stacked"):
         model.train_on_batch(X, Y)
+
+
+@pytest.mark.filterwarnings("ignore:.*has its own `train_step`")
+def test_views_before_the_rows_are_refused():
+    model = started(4, stepping(lambda model, x: tf.stack([model(x), model(-x)])))
+    with pytest.raises(ValueError, match="does not have the rows first"):
+        model.train_on_batch(X[:8], Y[:8])
