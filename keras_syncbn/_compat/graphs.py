@@ -133,6 +133,17 @@ def may_read_data(tensor: tf.Tensor, except_through: list[tf.Tensor]) -> bool:
     return False
 
 
+def may_have_rows(structure: Any) -> bool:
+    """Whether any tensor may come from the data, or from noise that is drawn for its rows."""
+    flat = list(filter(tf.is_symbolic_tensor, tf.nest.flatten(structure, expand_composites=True)))
+    kinds = [operation.type for operation in ancestors(tensor.op for tensor in flat)]
+    return (
+        tf.executing_eagerly()
+        or any("Random" in kind or "Call" in kind for kind in kinds)
+        or any(may_read_data(tensor, []) for tensor in flat)
+    )
+
+
 def ancestors(operations: Iterable[tf.Operation], with_control: bool = False) -> list[tf.Operation]:
     """Returns these ops and those that they come from, each after all that it needs."""
     found: dict[tf.Operation, None] = {}

@@ -45,7 +45,7 @@ def _around_loss(
         return method(loss, y_true, y_pred, sample_weight)
     if size is None and step.model is not None:  # The replicas' predictions are not added up.
         return call.run_as_on_one_device().value
-    if size and loss.reduction == "sum" and not _may_have_rows(call):
+    if size and loss.reduction == "sum" and not graphs.may_have_rows(call.arguments):
         # A penalty counts once, as one of plain ops does. The total is a sum over the replicas.
         value = call.run_as_on_one_device().value
         return value / _collectives.replica_count() if size.is_in_loss else value
@@ -64,17 +64,6 @@ def _around_loss(
     if way is Way.AS_IT_IS:
         return _as_it_is(call)
     return in_step.value_for_caller(call, choosing.take(call, way, size), size)
-
-
-def _may_have_rows(call: LossCall) -> bool:
-    """Whether the arguments may come from the data, or from noise that is drawn for its rows."""
-    flat = tf.nest.flatten(call.arguments, expand_composites=True)
-    kinds = [op.type for op in graphs.ancestors(t.op for t in filter(tf.is_symbolic_tensor, flat))]
-    return (
-        tf.executing_eagerly()
-        or any("Random" in kind or "Call" in kind for kind in kinds)
-        or any(graphs.may_read_data(t, []) for t in filter(tf.is_symbolic_tensor, flat))
-    )
 
 
 def _as_it_is(call: LossCall) -> tf.Tensor:

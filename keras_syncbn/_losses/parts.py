@@ -9,7 +9,7 @@ import tensorflow as tf
 from keras_syncbn import _collectives, _compat, _step, _warnings
 from keras_syncbn._compat import one_device, tf_internals
 from keras_syncbn._layer.gradients import with_gradient
-from keras_syncbn._losses import across_pieces, imagined_replicas, stacked_views
+from keras_syncbn._losses import across_pieces, imagined_replicas, stacked_views, trial
 from keras_syncbn._losses.calls import Loss, LossCall, Result, name_of
 from keras_syncbn._losses.gathering import Gathering
 from keras_syncbn._sizes import Size
@@ -53,12 +53,14 @@ def of_all_rows(call: LossCall, rows: tf.Tensor | None = None, way_out: str = ""
 
     A loss that is not reduced returns the replica's own rows, as if it had seen no others.
     """
+    if is_split() and _is_shared(call):
+        return Part(call.run_as_on_one_device(), True)
     if is_split() and any(map(_compat.row_axes.pairs_rows, tf.nest.flatten(call.arguments))):
         raise ValueError(refusal(call, way_out, _PAIRED_ROWS))
     if is_split() and rows is None:
         if any(map(stacked_views.has_views_first, tf.nest.flatten(call.arguments))):
             raise ValueError(refusal(call, way_out, _VIEWS_FIRST))
-        call = stacked_views.in_order(call)
+        call = stacked_views.in_order(call, functools.partial(refusal, call, way_out))
     if piece := _step.current().piece:
         refuse = functools.partial(refusal, call, way_out)
         take = functools.partial(_equal_part, way_out)
@@ -77,6 +79,13 @@ def of_all_rows(call: LossCall, rows: tf.Tensor | None = None, way_out: str = ""
     if value.shape.rank and call.loss.reduction in ("none", None):
         return Part(result._replace(value=gathering.own_rows(value)), False)
     return Part(result._replace(value=value), True)
+
+
+def _is_shared(call: LossCall) -> bool:
+    """Whether each replica and piece has all that the loss reads, as with a layer's prototypes."""
+    if _step.current().size is None or _compat.graphs.may_have_rows(call.arguments):
+        return False
+    return not trial.of(call).other_tensor
 
 
 def _equal_part(way_out: str, call: LossCall) -> Result:

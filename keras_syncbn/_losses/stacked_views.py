@@ -6,32 +6,50 @@ row takes the number of its view along, and the joined rows are sorted by that.
 """
 
 import dataclasses
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from keras_syncbn import _rows, _step, _warnings
-from keras_syncbn._compat import Nest, graphs
+from keras_syncbn._compat import Nest, graphs, tf_internals
 from keras_syncbn._losses.across_pieces import taken_apart
 from keras_syncbn._losses.calls import Arguments, Loss, LossCall, name_of
+from keras_syncbn._optimizer.alarm import assert_on_host
 
-Stack = list[tf.Tensor]
+# This stands for the view of each row of a stack that holds rows which do not come from the data.
+_SHARED = -1
+_SHARED_ROWS = (
+    "its arguments hold rows that every replica and piece has, such as prototypes or a queue, "
+    "which would be repeated. Pass only the batch's rows, and join the others inside the loss"
+)
 
 
-def in_order(call: LossCall) -> LossCall:
-    """Returns a call whose arguments may be joined with those of other replicas and pieces."""
+class Stack(NamedTuple):
+    parts: list[tf.Tensor]
+    has_shared_rows: bool
+
+
+def in_order(call: LossCall, refuse: Callable[[str], str]) -> LossCall:
+    """Returns a call whose arguments may be joined with those of other replicas and pieces.
+
+    `refuse` makes an error's message of its cause.
+    """
     y_true, y_pred, weights = call.arguments
     dense = [t for t in tf.nest.flatten((y_pred, y_true)) if isinstance(t, tf.Tensor)]
     with_rows = list(filter(_rows.has_rows, dense))
     if tf.executing_eagerly():
         _warn_if_maybe_stacked(call, with_rows)
         return call
-    if not (stacks := [parts for each in with_rows for parts in _stacks_behind(each)]):
+    if not (stacks := [stack for each in with_rows for stack in _stacks_behind(each)]):
         return call
 
     def method(loss: Loss, numbered: Nest, y_pred: Nest, sample_weight: Nest = None) -> tf.Tensor:
         y_true, views = numbered
+        if any(stack.has_shared_rows for stack in stacks) and not tf_internals.in_xla():
+            is_own = tf.reduce_all(views != _SHARED)
+            with tf.control_dependencies([assert_on_host(is_own, refuse(_SHARED_ROWS))]):
+                views = tf.identity(views)
         order = tf.argsort(views * tf.size(views) + tf.range(tf.size(views)))
         tensors, pack = taken_apart(Arguments(y_true, y_pred, sample_weight))
         y_true, y_pred, sample_weight = pack([_reordered(each, order) for each in tensors])
@@ -51,16 +69,18 @@ def _view_of_each_row(tensor: tf.Tensor, stacks: list[Stack]) -> tf.Tensor:
     """Which stack has made the rows shows only in their number. Of several, the nearest counts."""
     rows = tf.shape(tensor)[0]
     places, size = tf.range(rows), _step.current().size
-    ends = [tf.cumsum(tf.concat(list(map(_sizes_of_views, parts)), 0)) for parts in stacks]
+    ends = [tf.cumsum(tf.concat(list(map(_sizes_of_views, s.parts)), 0)) for s in stacks]
     # A slice of a stack has some of its views, each of which has the rows of the batch.
     one_view = ends[-1][0] if size is None else tf.cast(size.rows_of_batch, tf.int32)
     one_view = tf.maximum(one_view, 1)
     views = tf.where((rows < ends[-1][-1]) & (rows % one_view == 0), places // one_view, 0)
     for must_be_all in (False, True):
-        for each in reversed(ends):
+        for stack, each in zip(reversed(stacks), reversed(ends)):
             # Each row may have become several, as when positions are flattened.
             times = 1 if must_be_all else rows // tf.maximum(each[-1], 1)
             found = tf.searchsorted(each * times, places, side="right")
+            if stack.has_shared_rows:
+                found = _SHARED if must_be_all else views
             views = tf.where(each[-1] * times == rows, found, views)
     # A step that cuts its rows and joins them again has only one view.
     return views if size is None else tf.where(rows == one_view, 0, views)
@@ -71,7 +91,7 @@ def _sizes_of_views(part: tf.Tensor) -> tf.Tensor:
     rows = tf.shape(part)[:1]
     if (inner := next(_stacks_behind(part), None)) is None:
         return rows
-    sizes = tf.stack([tf.shape(each)[0] for each in inner])
+    sizes = tf.stack([tf.shape(each)[0] for each in inner.parts])
     as_one = tf.concat([rows, tf.zeros_like(sizes[1:])], 0)
     return tf.where(tf.reduce_sum(sizes) == rows[0], sizes, as_one)
 
@@ -86,12 +106,13 @@ def _stacks_behind(tensor: tf.Tensor) -> Iterator[Stack]:
             continue  # The latter is most likely a shape.
         seen.add(operation)
         if (parts := _stacked_by(operation, is_turned)) and graphs.may_read_data(latest, []):
-            yield parts
+            is_joined = operation.type == "ConcatV2"
+            yield Stack(parts, is_joined and not all(map(graphs.may_have_rows, parts)))
         is_turned |= _moves_first_axis(operation)
         waiting += [(each, is_turned) for each in reversed(_inputs_in_same_order(operation))]
 
 
-def _stacked_by(operation: tf.Operation, is_turned: bool) -> Stack:
+def _stacked_by(operation: tf.Operation, is_turned: bool) -> list[tf.Tensor]:
     """A new first axis counts unless a transpose moves it later, as one for time steps is."""
     if operation.type == "ConcatV2" and _is_first_axis(operation.inputs[-1], operation.outputs[0]):
         return list(operation.inputs)[:-1]
@@ -140,9 +161,10 @@ def _warn_if_maybe_stacked(call: LossCall, tensors: list[tf.Tensor]) -> None:
     """An eager tensor does not tell how it was made."""
     size = _step.current().size
     rows = int(size.rows_of_batch) if size else 0
-    if rows and any(len(each) > rows and not len(each) % rows for each in tensors):
+    if rows and any(len(each) > rows for each in tensors):
         _warnings.warn(
-            f"The loss '{name_of(call.loss)}' gets several rows for each of the batch's. If they "
-            "are views that you have stacked, it pairs them wrongly, as an eager step cannot see "
-            "their order. Drop `run_eagerly`, or put the views of a row along another axis."
+            f"The loss '{name_of(call.loss)}' gets more rows than the batch has, and an eager step "
+            "cannot see why. It pairs views that you have stacked wrongly, and repeats rows that "
+            "do not come from the data. Drop `run_eagerly`, or put the views of a row along "
+            "another axis and join other rows inside the loss."
         )

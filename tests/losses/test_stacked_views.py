@@ -98,3 +98,30 @@ def test_views_before_the_rows_are_refused():
     model = started(4, stepping(lambda model, x: tf.stack([model(x), model(-x)])))
     with pytest.raises(ValueError, match="does not have the rows first"):
         model.train_on_batch(X[:8], Y[:8])
+
+
+def prototypes(model):
+    return tf.tanh(model.layers[0].kernel)
+
+
+@pytest.mark.filterwarnings("ignore:Gradients do not exist")
+@pytest.mark.parametrize(("size", "replicas"), [(4, 0), (None, 2), (2, 2)])
+def test_rows_that_all_pieces_and_replicas_share_count_once(size, replicas):
+    build = stepping(lambda model, x: prototypes(model))
+    with h.scope(replicas):
+        model = ksb.prepare(build(), micro_batch_size=size)
+        model.compile(keras.optimizers.SGD(0.3, 0.5), "mse")
+    found = (outcome(each, evaluates=False) for each in (model, started(None, build)))
+    h.assert_close(*found)
+
+
+@pytest.mark.filterwarnings("ignore:.*has its own `train_step`")
+@pytest.mark.parametrize(("size", "replicas"), [(4, 0), (None, 2)])
+def test_shared_rows_among_the_batchs_are_refused(size, replicas):
+    with h.scope(replicas):
+        model = stepping(lambda model, x: tf.concat([model(x), prototypes(model)], 0))()
+        ksb.prepare(model, micro_batch_size=size).compile("sgd", "mse")
+    before = model.get_weights()
+    with pytest.raises(tf.errors.InvalidArgumentError, match="prototypes or a queue"):
+        model.fit(X, Y, verbose=0)
+    h.assert_close(model.get_weights(), before, 0)
