@@ -65,7 +65,7 @@ def _own_count(call: LossCall, result: Result) -> tf.Tensor | None:
     outputs = [part for part in tf.nest.flatten(call.arguments.y_pred) if _rows.has_rows(part)][:1]
     if not outputs or _is_data(call.arguments.y_true):
         return None
-    if isinstance(outputs[0], tf.RaggedTensor) or _compat.graphs.may_select_rows(outputs[0]):
+    if _compat.graphs.may_select_rows(outputs[0]):
         return tf.cast(tf.size(outputs[0]), tf.float32)
     return None
 

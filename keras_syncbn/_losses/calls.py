@@ -103,6 +103,10 @@ class LossCall:
         counted += [weights] if self.loss.reduction == "mean_with_sample_weight" else []
         counted = [tf.convert_to_tensor(part) for part in counted if part is not None]
         shape = values.shape if tf.is_tensor(values) else tf.TensorShape(None)
+        ragged = [each for each in tf.nest.flatten(y_pred) if isinstance(each, tf.RaggedTensor)]
+        if ragged and not counted:
+            # Its rows have any numbers of positions, and it may have a value for each.
+            counted = [tf.size(values if shape.rank else ragged[0])]
         terms = _terms_of(values, outer.inner) if shape.rank == 0 and outer.inner else [counted]
         return Result(value, terms, shape, outer.needs_all_rows)
 

@@ -356,3 +356,21 @@ def test_a_weight_that_only_the_second_replica_uses_is_trained():
 @pytest.mark.parametrize("replicas", [0, 2])
 def test_loss_splits_leaves_out_keras_losses_that_mix_rows(replicas):
     assert_as_stock(2, loss=keras.losses.Dice(), replicas=replicas, options={"loss_splits": True})
+
+
+@h.keras_2_only
+@pytest.mark.parametrize("by_position", [True, False])
+@pytest.mark.parametrize(("size", "replicas"), [(3, 0), (None, 2), (3, 2)])
+def test_a_loss_on_ragged_outputs_counts_by_what_it_averages(size, replicas, by_position):
+    def build():
+        inputs = keras.Input((None, 3), ragged=True)
+        outputs = dense(1)(inputs)
+        return keras.Model(inputs, outputs if by_position else tf.squeeze(outputs, 2))
+
+    lengths, loss = [1, 1, 1, 1, 4, 2, 3], keras.losses.MeanSquaredError()
+    targets = Y[:, :1] if by_position else Y[:, 0]
+    data = tuple(tf.RaggedTensor.from_row_lengths(each, lengths) for each in (X, targets))
+    with h.scope(replicas):
+        ours = ksb.prepare(build(), micro_batch_size=size)
+        ours.compile(keras.optimizers.SGD(0.3, 0.5), loss)
+    h.assert_close(outcome(ours, data), outcome(started(None, build, loss), data))
