@@ -16,6 +16,7 @@ from tensorflow.python.data.ops import multi_device_iterator_ops
 from tensorflow.python.util import tf_stack
 
 from keras_syncbn._compat import keras
+from keras_syncbn._kernels import dispatch
 from keras_syncbn._layer import fusion
 
 tf.config.set_visible_devices([], "GPU")
@@ -78,6 +79,13 @@ def _seeded_float32():
     gc.freeze()
     yield
     keras.mixed_precision.set_global_policy("float32")
+
+
+@pytest.fixture(autouse=True)
+def _room_for_kernels():
+    """At the process's bound, a test would get plain ops because of the tests before it."""
+    if len(dispatch._compiled) > 0.75 * dispatch.MOST_COMPILED:
+        dispatch._compiled.clear()
 
 
 @pytest.fixture
