@@ -20,7 +20,6 @@ _PAIRED_ROWS = (
     "one of its arguments pairs each row with each, and so lacks the pairs across replicas or "
     "pieces. Give the loss the rows' own vectors, and compare them inside it"
 )
-_VIEWS_FIRST = "one of its arguments does not have the rows first. Stack the views with `axis=1`"
 
 
 class Part(NamedTuple):
@@ -53,21 +52,20 @@ def of_all_rows(call: LossCall, rows: tf.Tensor | None = None, way_out: str = ""
 
     A loss that is not reduced returns the replica's own rows, as if it had seen no others.
     """
-    if is_split() and _is_shared(call):
-        return Part(call.run_as_on_one_device(), True)
-    if is_split() and any(map(_compat.row_axes.pairs_rows, tf.nest.flatten(call.arguments))):
-        raise ValueError(refusal(call, way_out, _PAIRED_ROWS))
-    if is_split() and rows is None:
-        if any(map(stacked_views.has_views_first, tf.nest.flatten(call.arguments))):
-            raise ValueError(refusal(call, way_out, _VIEWS_FIRST))
-        call = stacked_views.in_order(call, functools.partial(refusal, call, way_out))
+    refuse = functools.partial(refusal, call, way_out)
+    if is_split():
+        if _is_shared(call):
+            return Part(call.run_as_on_one_device(), True)
+        if any(map(_compat.row_axes.pairs_rows, tf.nest.flatten(call.arguments))):
+            raise ValueError(refuse(_PAIRED_ROWS))
+        if rows is None:
+            call = stacked_views.in_order(call, refuse)
     if piece := _step.current().piece:
-        refuse = functools.partial(refusal, call, way_out)
         take = functools.partial(_equal_part, way_out)
         return Part(across_pieces.stand_in(piece, call, take, refuse, rows is not None), True)
     if _collectives.replica_count() == 1:
         return Part(imagined_replicas.run_on_all_rows(call), True)
-    gathering = Gathering(call.arguments, functools.partial(refusal, call, way_out), rows)
+    gathering = Gathering(call.arguments, refuse, rows)
     with one_device.counting_once():
         result = call.on(gathering.whole).run_as_on_one_device()
     value = result.value

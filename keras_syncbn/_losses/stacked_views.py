@@ -23,6 +23,7 @@ _SHARED_ROWS = (
     "its arguments hold rows that every replica and piece has, such as prototypes or a queue, "
     "which would be repeated. Pass only the batch's rows, and join the others inside the loss"
 )
+_VIEWS_FIRST = "one of its arguments does not have the rows first. Stack the views with `axis=1`"
 
 
 class Stack(NamedTuple):
@@ -35,6 +36,8 @@ def in_order(call: LossCall, refuse: Callable[[str], str]) -> LossCall:
 
     `refuse` makes an error's message of its cause.
     """
+    if any(map(_has_views_first, tf.nest.flatten(call.arguments))):
+        raise ValueError(refuse(_VIEWS_FIRST))
     y_true, y_pred, weights = call.arguments
     dense = [t for t in tf.nest.flatten((y_pred, y_true)) if isinstance(t, tf.Tensor)]
     with_rows = list(filter(_rows.has_rows, dense))
@@ -119,12 +122,12 @@ def _stacked_by(operation: tf.Operation, is_turned: bool) -> list[tf.Tensor]:
     if operation.type == "Tile":
         times = tf.get_static_value(operation.inputs[1])
         return [operation.inputs[0]] * int(times[0]) if times is not None and times[0] > 1 else []
-    if has_views_first(operation.outputs[0]) and not is_turned:
+    if _has_views_first(operation.outputs[0]) and not is_turned:
         return [tf.zeros(1)] * len(operation.inputs)
     return []
 
 
-def has_views_first(tensor: object) -> bool:
+def _has_views_first(tensor: object) -> bool:
     """Whether `tf.stack` has made this tensor, and has put the rows on its second axis."""
     operation: Any = tensor.op if tf.is_symbolic_tensor(tensor) else None  # type: ignore[attr-defined]
     if not operation or operation.type != "Pack" or operation.get_attr("axis") != 0:
