@@ -8,6 +8,7 @@ import tensorflow as tf
 import keras_syncbn as ksb
 from tests.helpers import harness as h
 from tests.helpers.harness import keras
+from tests.helpers.trainers import descend
 
 layers = keras.layers
 X = np.concatenate(h.pieces([(5, 3)] * 3))[:13] / 4
@@ -51,3 +52,16 @@ def assert_as_stock(size, *arguments, data=(X, Y), evaluates=True, fitting=None,
         for each in (size, None)
     )
     h.assert_close(ours, stock)
+
+
+def with_loss(loss_of):
+    """Returns a function that builds a linear model whose own step descends this loss."""
+
+    class Own(keras.Sequential):
+        def train_step(self, data):
+            with tf.GradientTape() as tape:
+                loss = loss_of(self, *data)
+            descend(self.optimizer, tape, loss, self.trainable_weights)
+            return {"own": loss}
+
+    return lambda: linear(cls=Own)

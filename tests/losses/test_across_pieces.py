@@ -8,8 +8,18 @@ import keras_syncbn as ksb
 from keras_syncbn._compat import row_axes
 from tests.helpers import harness as h
 from tests.helpers.harness import keras
-from tests.helpers.in_pieces import X, Y, assert_as_stock, dense, layers, linear, outcome, started
-from tests.helpers.trainers import contrastive, descend, dice
+from tests.helpers.in_pieces import (
+    X,
+    Y,
+    assert_as_stock,
+    dense,
+    layers,
+    linear,
+    outcome,
+    started,
+    with_loss,
+)
+from tests.helpers.trainers import contrastive, dice
 
 SEQUENCES = np.stack([X, X**2, -X], 1) * (np.arange(3) < np.arange(13)[:, None] // 2 % 4)[..., None]
 SEQUENCES, LABELS = (
@@ -106,17 +116,6 @@ def test_a_weight_that_only_the_loss_reads(replicas, eagerly):
     assert_as_stock(
         2, build, lambda *given: loss(*given), replicas, run_eagerly=eagerly and not replicas
     )
-
-
-def with_loss(loss_of):
-    class Own(keras.Sequential):
-        def train_step(self, data):
-            with tf.GradientTape() as tape:
-                loss = loss_of(self, *data)
-            descend(self.optimizer, tape, loss, self.trainable_weights)
-            return {"own": loss}
-
-    return lambda: linear(cls=Own)
 
 
 @pytest.mark.parametrize("replicas", [0, 2])
