@@ -205,6 +205,16 @@ def types_inside(operation: tf.Operation) -> set[str]:
     return types
 
 
+def outputs_inside(tensor: tf.Tensor) -> list[tf.Tensor]:
+    """Returns the tensor that this one is in each function that its op calls, such as a branch."""
+    if not tensor.op.type.endswith(("PartitionedCall", "If", "Case")):
+        return []
+    attributes = tensor.op.node_def.attr.values()
+    names = [each.name for value in attributes for each in (value.func, *value.list.func)]
+    inner = [tensor.graph._get_function(name).graph for name in names if name]
+    return [graph.outputs[tensor.value_index] for graph in inner]
+
+
 def replace_input(operation: tf.Operation, index: int, tensor: tf.Tensor) -> None:
     operation._update_input(index, tensor)
 

@@ -152,12 +152,17 @@ class Gathering:
         return tf.cast(tf.concat(tf.unstack(stacked), 0), tensor.dtype)
 
     def _checked(self, value: tf.Tensor, holds: tf.Tensor, cause: str) -> tf.Tensor:
-        if tf.executing_eagerly() or tf_internals.in_xla():
-            if tf.executing_eagerly() and not holds:
-                raise ValueError(self._explain(cause))
-            return value
-        with tf.control_dependencies([assert_on_host(holds, self._explain(cause))]):
-            return tf.identity(value)
+        return checked(value, holds, self._explain(cause))
+
+
+def checked(value: tf.Tensor, holds: tf.Tensor, message: str) -> tf.Tensor:
+    """Returns the value, or raises this message unless a condition holds. XLA cannot raise."""
+    if tf.executing_eagerly() and not holds:
+        raise ValueError(message)
+    if tf.executing_eagerly() or tf_internals.in_xla():
+        return value
+    with tf.control_dependencies([assert_on_host(holds, message)]):
+        return tf.identity(value)
 
 
 def _gathered(

@@ -7,8 +7,7 @@ import tensorflow as tf
 import keras_syncbn as ksb
 from tests.helpers import harness as h
 from tests.helpers.harness import keras
-from tests.helpers.in_pieces import X, Y, linear, outcome, started
-from tests.helpers.trainers import descend
+from tests.helpers.in_pieces import X, Y, outcome, started, with_loss
 
 
 def time_first(model, x):
@@ -18,6 +17,29 @@ def time_first(model, x):
 
 def heads_in_rows(model, x):
     return tf.concat(tf.split(model(tf.concat([x, -x, 2 * x], 0)), 3), 1)
+
+
+def views_first(views):
+    return tf.reshape(tf.tanh(tf.transpose(views, (1, 0, 2))), (-1, 2))
+
+
+def summed_in_a_loop(model, x):
+    """A recurrent layer has the time steps first within its loop."""
+    steps = tf.transpose(model(x)[:, None] * [[1.0], [2.0], [3.0], [4.0]], (1, 0, 2))
+    return tf.transpose(tf.scan(tf.add, steps), (1, 0, 2))
+
+
+def dense_with_time_first(rows):
+    steps = tf.transpose(rows[:, None] * [[1.0], [2.0], [3.0], [4.0]], (1, 0, 2))
+    return tf.transpose(tf.tensordot(steps, tf.eye(2), 1), (1, 0, 2))
+
+
+def masked(model, x):
+    return tf.boolean_mask(model(x), x[:, 0] > 0.3)
+
+
+def at_places(model, x):
+    return tf.gather_nd(outputs := model(x), tf.where(outputs > 0))[:, None]
 
 
 STACKS = {
@@ -34,6 +56,35 @@ STACKS = {
     "positions": lambda model, x: tf.reshape(time_first(model, x), (-1, 2)),
     "heads in the rows": lambda model, x: heads_in_rows(model, tf.concat([x, x**2], 0)),
     "cut and joined": lambda model, x: tf.concat([model(x[:1]), model(x[1:])], 0),
+    "transposed": lambda model, x: views_first(tf.stack([model(x), model(x**2)], 1)),
+    "transposed heads": lambda model, x: views_first(
+        tf.reshape(tf.concat([model(x), model(x**2)], 1), (-1, 2, 2))
+    ),
+    "before a loop": lambda model, x: summed_in_a_loop(
+        model, tf.reshape(tf.stack([x, x**2]), (-1, 3))
+    )[:, -1],
+    "positions of a loop": lambda model, x: tf.reshape(
+        summed_in_a_loop(model, tf.concat([x, x**2], 0)), (-1, 2)
+    ),
+    "merged for a while": lambda model, x: tf.reshape(
+        dense_with_time_first(STACKS["stack"](model, x)), (-1, 2)
+    ),
+    "a loop over rows": lambda model, x: tf.map_fn(tf.tanh, model(tf.concat([x, x**2], 0))),
+    "a loop over views": lambda model, x: tf.reshape(
+        tf.map_fn(model, tf.stack([x, x**2, -x])), (-1, 2)
+    ),
+    "masked": lambda model, x: masked(model, tf.concat([x, -x, x**2], 0)),
+    "masked and joined": lambda model, x: tf.concat(
+        [masked(model, tf.concat([x, -x], 0)), model(x)], 0
+    ),
+    "masked positions": lambda model, x: at_places(model, tf.concat([x, -x], 0)),
+    "sorted by class": lambda model, x: model(tf.concat([x[x[:, 0] > 0], x[x[:, 0] <= 0]], 0)),
+    "gathered half": lambda model, x: tf.gather(
+        model(tf.concat([x, x**2], 0)), tf.range(tf.shape(x)[0])
+    ),
+    "within a function": lambda model, x: tf.function(heads_in_rows)(
+        model, tf.concat([x, x**2], 0)
+    ),
     "interleaved": lambda model, x: tf.reshape(
         tf.transpose(tf.reshape(model(tf.concat([x, x**2], 0)), (2, -1, 2)), (1, 0, 2)), (-1, 2)
     ),
@@ -46,21 +97,21 @@ def by_place(y_true, y_pred):
 
 
 def stepping(stack):
-    class Own(keras.Sequential):
-        def train_step(self, data):
-            with tf.GradientTape() as tape:
-                stacked = stack(self, data[0])
-                loss = ksb.WholeBatchLoss(by_place)(stacked, stacked)
-            descend(self.optimizer, tape, loss, self.trainable_weights)
-            return {"own": loss}
-
-    return lambda: linear(cls=Own)
+    return with_loss(lambda model, x, *_: ksb.WholeBatchLoss(by_place)(*[stack(model, x)] * 2))
 
 
 @pytest.mark.parametrize("stack", STACKS.values(), ids=STACKS)
 def test_in_pieces(stack):
     found = (outcome(started(size, stepping(stack)), evaluates=False) for size in (4, None))
     h.assert_close(*found)
+
+
+@pytest.mark.filterwarnings("ignore:.*has its own `train_step`")
+def test_interleaved_views_with_a_piece_of_one_row():
+    build = stepping(STACKS["interleaved"])
+    models = [started(size, build) for size in (2, None)]
+    logs = [model.train_on_batch(X[:3], Y[:3], return_dict=True) for model in models]
+    h.assert_close(*([each["own"]] for each in logs))
 
 
 @pytest.mark.parametrize(("size", "jit"), [(None, False), (2, False), (4, True)])
@@ -115,13 +166,38 @@ def test_rows_that_all_pieces_and_replicas_share_count_once(size, replicas):
     h.assert_close(*found)
 
 
+def swapped(model, x):
+    rows = tf.shape(x)[0]
+    return tf.gather(model(tf.concat([x, -x], 0)), tf.roll(tf.range(2 * rows), rows, 0))
+
+
+def with_prototypes(model, x):
+    return tf.concat([model(x), prototypes(model)], 0)
+
+
+REFUSED = {
+    "prototypes": (with_prototypes, "prototypes or a queue"),
+    "masked prototypes": (
+        lambda model, x: (rows := with_prototypes(model, x))[rows[:, 0] > -9],
+        "prototypes or a queue",
+    ),
+    "gathered": (swapped, "a gather has reordered"),
+    "function": (lambda model, x: tf.function(STACKS["concat"])(model, x), "inner function"),
+    "branch": (
+        lambda model, x: model(tf.cond(x[0, 0] > 0, *[lambda: tf.concat([x, -x], 0)] * 2)),
+        "inner function",
+    ),
+}
+
+
 @pytest.mark.filterwarnings("ignore:.*has its own `train_step`")
 @pytest.mark.parametrize(("size", "replicas"), [(4, 0), (None, 2)])
-def test_shared_rows_among_the_batchs_are_refused(size, replicas):
+@pytest.mark.parametrize(("stack", "cause"), REFUSED.values(), ids=REFUSED)
+def test_rows_that_cannot_be_put_in_order_are_refused(stack, cause, size, replicas):
     with h.scope(replicas):
-        model = stepping(lambda model, x: tf.concat([model(x), prototypes(model)], 0))()
+        model = stepping(stack)()
         ksb.prepare(model, micro_batch_size=size).compile("sgd", "mse")
     before = model.get_weights()
-    with pytest.raises(tf.errors.InvalidArgumentError, match="prototypes or a queue"):
+    with pytest.raises(tf.errors.InvalidArgumentError, match=cause):
         model.fit(X, Y, verbose=0)
     h.assert_close(model.get_weights(), before, 0)
