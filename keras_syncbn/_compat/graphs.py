@@ -205,6 +205,11 @@ def types_inside(operation: tf.Operation) -> set[str]:
     return types
 
 
+def types_in(graph: tf.Graph) -> set[str]:
+    """Returns the types of a graph's ops, and of those in the functions that they call."""
+    return {kind for op in graph.get_operations() for kind in (op.type, *types_inside(op))}
+
+
 def outputs_inside(tensor: tf.Tensor) -> list[tf.Tensor]:
     """Returns the tensor that this one is in each function that its op calls, such as a branch."""
     if not tensor.op.type.endswith(("PartitionedCall", "If", "Case")):

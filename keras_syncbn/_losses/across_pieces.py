@@ -63,14 +63,14 @@ def _own_count(call: LossCall, result: Result) -> tf.Tensor | None:
     if result.terms[0]:
         return sum_of_product(result.terms[0])
     outputs = [part for part in tf.nest.flatten(call.arguments.y_pred) if _rows.has_rows(part)][:1]
-    if not outputs or _is_data(call.arguments.y_true):
+    if not outputs or is_data(call.arguments.y_true):
         return None
     if _compat.graphs.may_select_rows(outputs[0]):
         return tf.cast(tf.size(outputs[0]), tf.float32)
     return None
 
 
-def _is_data(argument: Nest) -> bool:
+def is_data(argument: Nest) -> bool:
     """Whether a loss's argument is one of the dense tensors that the step was given."""
     size = _step.current().size
     return isinstance(argument, tf.Tensor) and size is not None and size.is_among_data(argument)
@@ -101,7 +101,7 @@ def stand_in(
         if is_trained
         and isinstance(tensor, tf.Tensor)
         and tensor.dtype.is_floating
-        and not _is_data(tensor)
+        and not is_data(tensor)
     ]
     if tf.executing_eagerly():
         need.first_serial = piece.kept.first_serial

@@ -8,11 +8,11 @@ from keras_syncbn import _step
 from keras_syncbn._compat import graphs
 
 
-def behind(tensor: tf.Tensor, through_gathers: bool = False) -> Iterator[tf.Tensor]:
+def behind(tensor: tf.Tensor) -> Iterator[tf.Tensor]:
     """Yields the stacks that a tensor comes from, the nearest first.
 
-    Rows that are gathered from a stack count as a stack of their own, and so does the output of an
-    inner function that makes one. No length decides what counts, so that all pieces agree.
+    Rows that are gathered count as a stack of their own, and so does the output of an inner
+    function that makes one. No length decides what counts, so that all pieces agree.
     """
     waiting, seen = [(tensor, False)] if tf.is_symbolic_tensor(tensor) else [], set()
     while waiting:
@@ -21,8 +21,8 @@ def behind(tensor: tf.Tensor, through_gathers: bool = False) -> Iterator[tf.Tens
         if latest.name in seen or (latest.dtype.is_integer and latest.shape.rank in (0, 1)):
             continue  # The latter is most likely a shape.
         seen.add(latest.name)
-        if gathers_rows(operation) and not through_gathers:
-            if _has_stack(inputs.pop(0)):
+        if gathers_rows(operation):
+            if graphs.may_read_data(inputs.pop(0), []):
                 yield latest
         elif _is_stack(latest, is_turned) and graphs.may_read_data(latest, []):
             yield latest
@@ -36,8 +36,34 @@ def behind(tensor: tf.Tensor, through_gathers: bool = False) -> Iterator[tf.Tens
         waiting += [(each, is_turned) for each in reversed(inputs)]
 
 
-def _has_stack(tensor: tf.Tensor) -> bool:
-    return next(behind(tensor, through_gathers=True), None) is not None
+def has_stack(tensor: tf.Tensor) -> bool:
+    """Whether any op behind a tensor stacks rows, and does not merely gather them."""
+    return any(
+        not gathers_rows(stack.op) or has_stack(stack.op.inputs[0]) for stack in behind(tensor)
+    )
+
+
+def flattenings_behind(tensor: tf.Tensor) -> list[tf.Operation]:
+    """Returns the reshapes that may have made several rows of each, as of its positions."""
+    return [
+        operation
+        for operation in graphs.ancestors([tensor.op])
+        if operation.type == "Reshape"
+        and (source := operation.inputs[0]).shape.rank not in (0, 1)
+        and operation.outputs[0].shape.rank != 0
+        and (not source.shape[0] or source.shape[0] != operation.outputs[0].shape[0])
+        and not has_views_first(source)
+        and not _is_spread(source)
+    ]
+
+
+def _is_spread(tensor: tf.Tensor) -> bool:
+    """Whether a first axis has grown from a length of 1 before the rows, as in a broadcast."""
+    rows = _step.current().known_rows
+    return tensor.shape[0] != 1 and any(
+        each.shape.rank and each.shape[0] == 1 and rows in each.shape[1:3]
+        for each in _maker_of_first_axis(tensor).inputs
+    )
 
 
 def _is_stack(tensor: tf.Tensor, is_turned: bool) -> bool:
@@ -46,12 +72,12 @@ def _is_stack(tensor: tf.Tensor, is_turned: bool) -> bool:
         return _is_first_axis(operation.inputs[-1], tensor)
     if operation.type == "Tile":
         times = tf.get_static_value(operation.inputs[1])
-        return times is not None and times[0] > 1
+        return times is not None and any(times[:1] > 1)
     if operation.type == "Reshape":
         return not is_turned and _may_have_views_first(operation.inputs[0])
     if _adds_first_axis(operation):
         return not is_turned and (tensor.shape.rank or 0) > 1
-    return any(map(_has_stack, graphs.outputs_inside(tensor)))
+    return any(map(has_stack, graphs.outputs_inside(tensor)))
 
 
 def _may_have_views_first(tensor: tf.Tensor) -> bool:
@@ -112,10 +138,13 @@ def _adds_first_axis(operation: tf.Operation) -> bool:
 
 
 def _moves_first_axis(operation: tf.Operation) -> bool:
+    if operation.type == "Einsum":
+        given, result = operation.get_attr("equation").decode().split("->")
+        return bool(result) and all(each[:1] != result[0] for each in given.split(","))
     if operation.type != "Transpose":
         return False
     axes = tf.get_static_value(operation.inputs[1])
-    return axes is None or axes[0] != 0
+    return axes is None or any(axes[:1] != 0)
 
 
 def _is_first_axis(axis: tf.Tensor, of: tf.Tensor) -> bool:

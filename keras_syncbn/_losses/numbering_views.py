@@ -1,4 +1,9 @@
-"""Gives each row of a traced tensor a number from 0 to 1, which grows with the row's view."""
+"""Gives each row of a traced tensor a number from 0 to 1, which grows with the row's view.
+
+A tensor with other rows than the batch's must be explained by a stack, a slice of one, a mask or a
+flattening. Otherwise its views are unknown. A loop of the user's own does not tell the batch's
+rows, so there a tensor is taken to have one view unless a stack is found.
+"""
 
 import math
 
@@ -26,24 +31,30 @@ class Numbering:
     def views(self, tensor: tf.Tensor, stacks: list[tf.Tensor]) -> tf.Tensor:
         """Which stack has made the rows shows only in their number. The nearest counts."""
         rows, numbered = tf.shape(tensor)[0], list(map(self._of_stack, reversed(stacks)))
-        views = self._of_slice(rows, numbered[0])
-        for stack in numbered:
-            # Each row may have become several, as when positions are flattened.
+        views = _filled(tensor, 0.0 if self._rows_of_batch is None else UNKNOWN)
+        if numbered:
+            views = self._if_sliced(numbered[0], views)
+        pairs = [(op.inputs[0], op.outputs[0]) for op in finding_stacks.flattenings_behind(tensor)]
+        lengths = tf.reshape([tf.shape(each)[0] for pair in pairs for each in pair], (-1, 2))
+        flattened = tf.where(lengths[:, 1] == rows, lengths[:, 0], -1) if pairs else [-1]
+        batch = [] if self._rows_of_batch is None else [tf.zeros([self._rows_of_batch], tf.float64)]
+        for stack in batch + numbered:
+            fits = tf.reduce_any(tf.size(stack) == flattened) & tf.reduce_all(stack > SHARED)
             found = _stretched(stack, rows)
-            fits = (rows % tf.maximum(tf.size(stack), 1) == 0) & tf.reduce_all(stack > SHARED)
             views = tf.where(fits & ~tf.math.is_nan(found), found, views)
         views = self._unless_one_view(views)
         for stack in numbered:
             views = _if_as_long(stack, views)
         return views
 
-    def _of_slice(self, rows: tf.Tensor, stack: tf.Tensor) -> tf.Tensor:
+    def _if_sliced(self, stack: tf.Tensor, otherwise: tf.Tensor) -> tf.Tensor:
         """A slice of a stack has some of its views, each of which has the rows of the batch."""
         if (one_view := self._rows_of_batch) is None:
             one_view = tf.math.count_nonzero(stack == 0, dtype=tf.int32)
-        is_slice = (rows < tf.size(stack)) & (one_view > 0) & (rows % tf.maximum(one_view, 1) == 0)
-        views = tf.where(is_slice, tf.range(rows) // tf.maximum(one_view, 1), 0)
-        return tf.cast(views, tf.float64) / _MOST_VIEWS
+        rows, length = tf.size(otherwise), tf.maximum(one_view, 1)
+        is_slice = (rows < tf.size(stack)) & (one_view > 0) & (rows % length == 0)
+        views = tf.cast(tf.range(rows) // length, tf.float64) / _MOST_VIEWS
+        return tf.where(is_slice, views, otherwise)
 
     def _unless_one_view(self, views: tf.Tensor) -> tf.Tensor:
         if self._rows_of_batch is None:
@@ -62,6 +73,8 @@ class Numbering:
             # A step that cuts its rows by their places and joins them again has only one view.
             return views if graphs.may_select_rows(stack) else self._unless_one_view(views)
         if operation.type == "Tile":
+            if inputs[0].shape[0] == 1 != _step.current().known_rows:
+                return _filled(stack, _NO_SAY)  # This spreads one value over the rows.
             return self._of_parts([inputs[0]] * int(tf.get_static_value(inputs[1])[0]))
         if finding_stacks.gathers_rows(operation):
             return self._of_gathered(operation)
@@ -80,21 +93,30 @@ class Numbering:
             views = _filled(part, 0.0 if graphs.may_have_rows(part) else SHARED)
             if (inner := next(finding_stacks.behind(part), None)) is not None:
                 views = _if_as_long(self._of_stack(inner), views)
+            elif self._rows_of_batch is not None:
+                views = tf.where(self._is_sound(part) | (views == SHARED), views, UNKNOWN)
             numbered.append((place + views) / len(parts))
         return tf.concat(numbered, 0)
+
+    def _is_sound(self, part: tf.Tensor) -> tf.Tensor:
+        """Whether a part that no stack has made is a slice of the batch, or its positions."""
+        is_slice = tf.shape(part)[0] <= self._rows_of_batch
+        return is_slice | tf.reduce_all(self.views(part, []) < UNKNOWN)
 
     def _of_gathered(self, gather: tf.Operation) -> tf.Tensor:
         """A mask keeps the order of the rows. Other places may have been made to change it."""
         source, places = gather.inputs[0], gather.inputs[1]
-        if not (stacks := list(finding_stacks.behind(source))):
-            return _filled(gather.outputs[0], _NO_SAY)
         firsts = places[..., 0] if gather.type == "GatherNd" else places
-        views = tf.gather(self.views(source, stacks), tf.reshape(firsts, [-1]))
+        views = self.views(source, list(finding_stacks.behind(source)))
+        views = tf.gather(views, tf.reshape(firsts, [-1]))
         while places.op.type in ("Squeeze", "Reshape", "StridedSlice", "Cast", "Identity"):
             places = places.op.inputs[0]
         if places.op.type == "Where":
             return views
-        return tf.where(views == tf.reduce_min(views), views, UNKNOWN)
+        is_one_view = views == tf.reduce_min(views)
+        if self._rows_of_batch is not None:
+            is_one_view &= tf.size(views) <= self._rows_of_batch
+        return tf.where(is_one_view, views, UNKNOWN)
 
 
 def _of_inner_function(inputs: list[tf.Tensor], output: tf.Tensor) -> tf.Tensor:

@@ -1,6 +1,7 @@
 """Traces a user's loss in a graph that never runs, to see what it does."""
 
 import dataclasses
+import re
 import weakref
 
 import tensorflow as tf
@@ -8,6 +9,8 @@ import tensorflow as tf
 from keras_syncbn import _compat, _step
 from keras_syncbn._compat import graphs, one_device, tf_internals
 from keras_syncbn._losses.calls import Loss, LossCall
+
+_EFFECTS = re.compile("Assign|Resource(Scatter|Apply)|Random|Rng|PyFunc|Print|Summary|Collective")
 
 
 @dataclasses.dataclass
@@ -26,6 +29,8 @@ class Trial:
     other_rows: str | None = None
     # This names any tensor of the step that it has read, and that is no argument.
     other_tensor: str | None = None
+    # It neither assigns nor draws anything, so it can be run once more without any effect.
+    is_repeatable: bool = False
     # These are the trainable variables that it has read.
     weights: list[tf.Variable] = dataclasses.field(default_factory=list)
 
@@ -69,6 +74,7 @@ def _made(call: LossCall) -> Trial:
     trial.has_finished, trial.other_tensor = True, next((each.name for each in others), None)
     trial.other_rows = next((t.name for t in others if t.shape.rank and t.shape[0] in rows), None)
     trial.knows_replicas |= any(op.type.startswith("Collective") for op in graph.get_operations())
+    trial.is_repeatable = not any(map(_EFFECTS.search, graphs.types_in(graph)))
     return trial
 
 

@@ -69,6 +69,11 @@ STACKS = {
     "merged for a while": lambda model, x: tf.reshape(
         dense_with_time_first(STACKS["stack"](model, x)), (-1, 2)
     ),
+    "einsum": lambda model, x: model(
+        tf.reshape(tf.einsum("bvc->vbc", tf.stack([x, x**2], 1)), (-1, 3))
+    ),
+    "masked rows": masked,
+    "repeated": lambda model, x: model(tf.repeat(x, 2, 0)),
     "a loop over rows": lambda model, x: tf.map_fn(tf.tanh, model(tf.concat([x, x**2], 0))),
     "a loop over views": lambda model, x: tf.reshape(
         tf.map_fn(model, tf.stack([x, x**2, -x])), (-1, 2)
@@ -171,6 +176,19 @@ def swapped(model, x):
     return tf.gather(model(tf.concat([x, -x], 0)), tf.roll(tf.range(2 * rows), rows, 0))
 
 
+def twice(x):
+    return tf.tile(tf.range(tf.shape(x)[0]), [2])
+
+
+def crops(model, x):
+    boxes = tf.repeat([[0, 0, 0.7, 1], [0.3, 0, 1, 1]], tf.shape(x)[0], 0)
+    return model(tf.image.crop_and_resize(x[:, :, None, None], boxes, twice(x), (3, 1))[..., 0, 0])
+
+
+def broadcast(model, x):
+    return model(tf.reshape(tf.constant([[[1.0]], [[0.5]]]) * x[None], (-1, 3)))
+
+
 def with_prototypes(model, x):
     return tf.concat([model(x), prototypes(model)], 0)
 
@@ -181,11 +199,18 @@ REFUSED = {
         lambda model, x: (rows := with_prototypes(model, x))[rows[:, 0] > -9],
         "prototypes or a queue",
     ),
-    "gathered": (swapped, "a gather has reordered"),
-    "function": (lambda model, x: tf.function(STACKS["concat"])(model, x), "inner function"),
+    "gathered": (swapped, "order of its rows"),
+    "tiled places": (lambda model, x: model(tf.gather(x, twice(x))), "order of its rows"),
+    "crops": (crops, "order of its rows"),
+    "crops of views": (lambda model, x: crops(model, tf.concat([x, -x], 0)), "order of its rows"),
+    "crops and a view": (
+        lambda model, x: tf.concat([crops(model, x), model(x)], 0),
+        "order of its rows",
+    ),
+    "function": (lambda model, x: tf.function(STACKS["concat"])(model, x), "order of its rows"),
     "branch": (
         lambda model, x: model(tf.cond(x[0, 0] > 0, *[lambda: tf.concat([x, -x], 0)] * 2)),
-        "inner function",
+        "order of its rows",
     ),
 }
 
@@ -201,3 +226,35 @@ def test_rows_that_cannot_be_put_in_order_are_refused(stack, cause, size, replic
     with pytest.raises(tf.errors.InvalidArgumentError, match=cause):
         model.fit(X, Y, verbose=0)
     h.assert_close(model.get_weights(), before, 0)
+
+
+@pytest.mark.filterwarnings("ignore:.*has its own `train_step`")
+@pytest.mark.parametrize("size", [1, 2, 4])
+def test_broadcast_views_are_refused_however_many_rows_a_piece_has(size):
+    with pytest.raises(tf.errors.InvalidArgumentError, match="order of its rows"):
+        started(size, stepping(broadcast)).train_on_batch(X[:8], Y[:8])
+
+
+@pytest.mark.parametrize(("size", "replicas"), [(4, 0), (None, 2)])
+def test_rows_in_an_unknown_order_serve_a_loss_that_does_not_depend_on_it(size, replicas):
+    spread = ksb.WholeBatchLoss(lambda _, rows: tf.math.reduce_std(rows))
+    build = with_loss(lambda model, x, *_: spread(*[crops(model, x)] * 2))
+    with h.scope(replicas):
+        model = ksb.prepare(build(), micro_batch_size=size)
+        model.compile(keras.optimizers.SGD(0.3, 0.5), "mse")
+    h.assert_close(*(outcome(each, evaluates=False) for each in (model, started(None, build))))
+
+
+def test_an_input_may_come_from_the_gradient_of_another_loss():
+    def attacked(model, x, y, *_):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            error = keras.losses.MeanSquaredError()(y, model(x))
+        outputs = model(x + 0.1 * tf.sign(tape.gradient(error, x)))
+        return ksb.WholeBatchLoss(by_place)(outputs, outputs)
+
+    with h.scope(2):
+        model = ksb.prepare(with_loss(attacked)())
+        model.compile(keras.optimizers.SGD(0.3, 0.5), "mse")
+    stock = started(None, with_loss(attacked))
+    h.assert_close(*(outcome(each, evaluates=False) for each in (model, stock)))
