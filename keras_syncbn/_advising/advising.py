@@ -13,7 +13,7 @@ from keras_syncbn._advising.noise import PieceRunner
 from keras_syncbn._advising.trials import Trials
 from keras_syncbn._compat import Config, Model, Nest, keras
 from keras_syncbn._conversion import serialization
-from keras_syncbn._fit import holdings
+from keras_syncbn._fit import holdings, pieces
 from keras_syncbn._layer import layer_search
 from keras_syncbn._measuring import batches, probes
 from keras_syncbn._verifying import builds, setting_up
@@ -45,7 +45,8 @@ def advise(
         data: Arrays, a dataset or a generator, as for `fit`. The rows are taken in their order.
         batch_size: The rows of one batch, as for `fit`. If the optimizer has
             `gradient_accumulation_steps`, an update has that many batches.
-        micro_batch_size: The rows that a replica takes at a time. By default it takes all its own.
+        micro_batch_size: The rows that a replica takes at a time. By default that is the size
+            that the model was prepared with, or else all the replica's rows.
         memory_mb: What one device may hold: the weights, the optimizer, the batch and the step's
             peak. The options are then chosen to fit. It needs the function.
         replicas: Each takes an equal run of a batch's rows.
@@ -68,6 +69,7 @@ def advise(
         raise ValueError("`advise` runs on one device. Call it outside the strategy's scope.")
     with setting_up.apart_from_the_process() if build else contextlib.nullcontext():
         tried = _model_from(model, build)
+        size = size or pieces.size_of(tried)
         accumulated = _batches_in_update(tried, batch_size, replicas, size)
         whole = Split(batch_size, replicas, None, accumulated)
         dataset, _ = batches.read(tried, data, whole.update_rows, with_targets=True)
@@ -164,8 +166,8 @@ def _run(
     progress = probes.progress_bar(len(seen) * len(split.bounds()), verbose)
     with probes.attached(model, runner.probes):
         for batch in seen:
-            pieces = runner.run(batch, progress)
-            splits.append(None if by_step else splitting.of_compiled_loss(model, pieces))
+            outputs = runner.run(batch, progress)
+            splits.append(None if by_step else splitting.of_compiled_loss(model, outputs))
     return runner, None if None in splits else all(splits)
 
 

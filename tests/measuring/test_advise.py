@@ -242,3 +242,12 @@ def test_a_model_that_cannot_be_traced_is_advised(given):
 def test_a_model_that_cannot_be_traced_is_recalibrated(replicas):
     ksb.recalibrate(model := only_eager(replicas), X, batch_size=8, verbose=0)
     h.assert_close(model.get_weights()[2:], [X.mean(0, np.float64), X.var(0, np.float64)])
+
+
+def test_a_prepared_model_is_judged_in_its_own_pieces():
+    x = np.random.default_rng(0).normal(size=(32, 3)).astype("float32")
+    model = keras.Sequential([keras.Input((3,)), keras.layers.BatchNormalization()])
+    ksb.prepare(model, micro_batch_size=2)
+    found = [ksb.advise(model, x, batch_size=32, micro_batch_size=n, verbose=0) for n in (None, 32)]
+    assert found[0].options == {"micro_batch_size": 2, "accumulated": True}
+    assert found[1].options == {"micro_batch_size": 32}
