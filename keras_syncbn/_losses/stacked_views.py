@@ -72,7 +72,8 @@ def in_order(call: LossCall, refuse: Callable[[str], str]) -> LossCall:
                 lambda: tf.constant(True),
                 lambda: _is_same_shuffled(call.on(given), value, rows),
             )
-        return checked(value, is_sound, refuse(_UNKNOWN_ORDER))
+        # The gradient needs this factor too, so no weight moves before the check.
+        return value * checked(tf.ones((), value.dtype), is_sound, refuse(_UNKNOWN_ORDER))
 
     views = Numbering().views(with_rows[0], stacks)
     views = tf.cast(tf.clip_by_value(views, -1, 1) * _STEPS, tf.int64)

@@ -229,10 +229,10 @@ def test_rows_that_cannot_be_put_in_order_are_refused(stack, cause, size, replic
 
 
 @pytest.mark.filterwarnings("ignore:.*has its own `train_step`")
-@pytest.mark.parametrize("size", [1, 2, 4])
-def test_broadcast_views_are_refused_however_many_rows_a_piece_has(size):
+@pytest.mark.parametrize(("size", "jit"), [(1, False), (2, False), (4, True)])
+def test_broadcast_views_are_refused_however_many_rows_a_piece_has(size, jit):
     with pytest.raises(tf.errors.InvalidArgumentError, match="order of its rows"):
-        started(size, stepping(broadcast)).train_on_batch(X[:8], Y[:8])
+        started(size, stepping(broadcast), jit_compile=jit).train_on_batch(X[:8], Y[:8])
 
 
 @pytest.mark.parametrize(("size", "replicas"), [(4, 0), (None, 2)])
