@@ -95,8 +95,11 @@ def _all_reordered(arguments: Arguments, order: tf.Tensor) -> Arguments:
 
 
 def _reordered(part: Nest, order: tf.Tensor) -> Nest:
+    if not _rows.has_rows(part):
+        return part
     # Along the first axis, the gradient would be sparse.
-    return tf.gather(part[None], order, axis=1)[0] if _rows.has_rows(part) else part
+    moved = tf.gather(part[None], order, axis=1)[0]
+    return tf.ensure_shape(moved, part.shape) if isinstance(part, tf.Tensor) else moved
 
 
 def _warn_if_maybe_stacked(call: LossCall, tensors: list[tf.Tensor]) -> None:

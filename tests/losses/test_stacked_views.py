@@ -258,3 +258,15 @@ def test_an_input_may_come_from_the_gradient_of_another_loss():
         model.compile(keras.optimizers.SGD(0.3, 0.5), "mse")
     stock = started(None, with_loss(attacked))
     h.assert_close(*(outcome(each, evaluates=False) for each in (model, stock)))
+
+
+@pytest.mark.parametrize("stack", [lambda model, x: model(x), STACKS["concat"]])
+def test_a_loss_can_read_the_rows_that_are_known_while_tracing(stack):
+    def stepping():
+        mean = ksb.WholeBatchLoss(lambda _, rows: tf.reduce_sum(rows**2) / rows.shape[0])
+        return with_loss(lambda model, x, *_: mean(*[stack(model, x)] * 2))
+
+    models = [started(size, stepping()) for size in (4, None)]
+    with pytest.warns(ksb.SyncBNWarning, match="its own `train_step`"):
+        logs = [model.train_on_batch(X[:8], Y[:8], return_dict=True) for model in models]
+    h.assert_close(*([each["own"]] for each in logs))
