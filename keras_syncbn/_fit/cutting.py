@@ -12,7 +12,7 @@ from keras_syncbn import _collectives, _compat, _replicas, _rows
 from keras_syncbn._compat import Nest
 
 # These are the ways in which Python and TensorFlow complain of a size that is not known.
-_UNKNOWN_SIZE = re.compile(r"NoneType|None, |\(None\)|[uU]nknown (rank|TensorShape)")
+_UNKNOWN_SIZE = re.compile(r"NoneType|None values|None, |\(None\)|[uU]nknown (rank|TensorShape)")
 
 
 class Cut:
@@ -64,12 +64,12 @@ class Cut:
         try:
             yield
         except (TypeError, ValueError) as error:
-            if _replicas.is_default(self._strategy) or not _UNKNOWN_SIZE.search(str(error)):
+            if not _UNKNOWN_SIZE.search(str(error)):
                 raise
             raise ValueError(
-                f"{error}\n\nWith `micro_batch_size` on replicas, the number of rows is unknown "
-                "while the step is traced. If that is the cause, write `tf.shape(x)[0]` for "
-                "`x.shape[0]`, and give `tf.squeeze` an axis."
+                f"{error}\n\nWith `micro_batch_size`, the number of rows is unknown while the "
+                "step is traced for replicas or for pieces of unequal size. If that is the cause, "
+                "write `tf.shape(x)[0]` for `x.shape[0]`, and give `tf.squeeze` an axis."
             ) from error
         except tf.errors.InvalidArgumentError as error:
             if all(map(all, self.own_rows)):

@@ -8,7 +8,17 @@ import keras_syncbn as ksb
 from tests.helpers import harness as h
 from tests.helpers import reference
 from tests.helpers.harness import keras
-from tests.helpers.in_pieces import X, Y, assert_as_stock, dense, layers, linear, outcome, started
+from tests.helpers.in_pieces import (
+    X,
+    Y,
+    assert_as_stock,
+    dense,
+    layers,
+    linear,
+    outcome,
+    started,
+    with_loss,
+)
 from tests.helpers.trainers import descend, dice
 
 Norm = layers.BatchNormalization
@@ -338,3 +348,10 @@ def test_code_that_needs_the_rows_while_tracing_is_explained():
 def test_an_op_that_fails_on_an_empty_piece_is_explained():
     with pytest.raises(tf.errors.InvalidArgumentError, match="a piece without rows"):
         started(2, reflected, replicas=2).predict(X[:1], verbose=0)
+
+
+@pytest.mark.filterwarnings("ignore:.*has its own `train_step`")
+def test_a_step_that_reads_an_unknown_number_of_rows_is_told_the_fix():
+    model = started(3, with_loss(lambda model, x, *_: tf.reduce_sum(model(x)) / x.shape[0]))
+    with pytest.raises(ValueError, match=r"write `tf.shape\(x\)\[0\]`"):
+        model.train_on_batch(X[:8], Y[:8])
