@@ -20,6 +20,10 @@ _PAIRED_ROWS = (
     "one of its arguments pairs each row with each, and so lacks the pairs across replicas or "
     "pieces. Give the loss the rows' own vectors, and compare them inside it"
 )
+_OWN_COUNT = (
+    "it reads the number of one replica's rows, which the step has computed. Take "
+    "`tf.shape(x)[0]` of an argument inside the loss"
+)
 
 
 class Part(NamedTuple):
@@ -65,6 +69,8 @@ def of_all_rows(call: LossCall, rows: tf.Tensor | None = None, way_out: str = ""
         return Part(across_pieces.stand_in(piece, call, take, refuse, rows is not None), True)
     if _collectives.replica_count() == 1:
         return Part(imagined_replicas.run_on_all_rows(call), True)
+    if not tf.executing_eagerly() and trial.of(call).reads_own_count:
+        raise ValueError(refuse(_OWN_COUNT))
     gathering = Gathering(call.arguments, refuse, rows)
     with one_device.counting_once():
         result = call.on(gathering.whole).run_as_on_one_device()

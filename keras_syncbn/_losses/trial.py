@@ -27,6 +27,8 @@ class Trial:
     terms: int = 1
     # This names a tensor with the replica's rows that it has read, and that is no argument.
     other_rows: str | None = None
+    # It has read the number of the replica's rows from a tensor of the step.
+    reads_own_count: bool = False
     # This names any tensor of the step that it has read, and that is no argument.
     other_tensor: str | None = None
     # It neither assigns nor draws anything, so it can be run once more without any effect.
@@ -74,6 +76,7 @@ def _made(call: LossCall) -> Trial:
     trial.has_finished, trial.other_tensor = True, next((each.name for each in others), None)
     trial.other_rows = next((t.name for t in others if t.shape.rank and t.shape[0] in rows), None)
     trial.knows_replicas |= any(op.type.startswith("Collective") for op in graph.get_operations())
+    trial.reads_own_count = any(map(_is_number_of_rows, others))
     trial.is_repeatable = not any(map(_EFFECTS.search, graphs.types_in(graph)))
     return trial
 
@@ -88,3 +91,12 @@ def _other_tensors(call: LossCall, graph: tf.Graph) -> list[tf.Tensor]:
         for tensor in graph.external_captures
         if tf.is_symbolic_tensor(tensor) and tensor.dtype != tf.resource and id(tensor) not in given
     ]
+
+
+def _is_number_of_rows(tensor: tf.Tensor) -> bool:
+    """Whether this is `tf.shape(x)[0]` of a tensor from the data, in any dtype."""
+    operation = tensor.op.inputs[0].op if tensor.op.type == "Cast" else tensor.op
+    if operation.type != "StridedSlice" or tensor.shape.rank != 0:
+        return False
+    shape, place = operation.inputs[0], tf.get_static_value(operation.inputs[1])
+    return shape.op.type == "Shape" and place == [0] and graphs.may_read_data(shape, [])

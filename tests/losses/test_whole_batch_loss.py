@@ -6,7 +6,7 @@ import tensorflow as tf
 
 import keras_syncbn as ksb
 from tests.helpers import harness as h
-from tests.helpers import reference
+from tests.helpers import in_pieces, reference
 from tests.helpers.harness import keras
 from tests.helpers.mixing_losses import MASKS, PIXELS, dice, train
 from tests.helpers.models import fit, small
@@ -155,3 +155,16 @@ def test_it_is_saved(inner, tmp_path):
 def test_a_class_is_refused():
     with pytest.raises(TypeError, match="`loss` must be"):
         ksb.WholeBatchLoss(keras.losses.Huber)
+
+
+def test_a_count_of_the_replicas_own_rows_is_refused():
+    def barlow(model, x, *_):
+        rows = tf.cast(tf.shape(x)[0], tf.float32)
+        loss = ksb.WholeBatchLoss(lambda a, b: tf.reduce_sum((tf.transpose(a) @ b / rows) ** 2))
+        return loss(model(x), model(-x))
+
+    with h.scope(2):
+        model = ksb.prepare(in_pieces.with_loss(barlow)())
+        model.compile("sgd", "mse")
+    with pytest.raises(ValueError, match="the number of one replica's rows"):
+        model.fit(in_pieces.X, in_pieces.Y, batch_size=4, verbose=0)
