@@ -341,7 +341,7 @@ def test_code_that_needs_the_rows_while_tracing_is_explained():
         return tf.reshape(y_true - y_pred, (y_pred.shape[0], -1)) ** 2
 
     data = tf.data.Dataset.from_tensor_slices((X, Y)).batch(8, drop_remainder=True)
-    with pytest.raises(ValueError, match="`micro_batch_size` on replicas"):
+    with pytest.raises(ValueError, match="traced for replicas"):
         started(2, linear, reshaping, replicas=2).fit(data, verbose=0)
 
 
