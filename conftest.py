@@ -57,10 +57,11 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         cases[item.path, item.originalname].append(item)
     kept = set()
-    for each in cases.values():
+    for place, each in enumerate(cases.values()):
         # In their own order, every other case would have the same value of some parameter.
         random.Random(0).shuffle(each)
-        kept.update(each[config.option.half :: 2] or each)
+        # A test with one case is always in the first half, and every other one is in the second.
+        kept.update(each[config.option.half :: 2] or each[place % 2 :])
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])
     items[:] = [item for item in items if item in kept]
 

@@ -215,6 +215,7 @@ REFUSED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*has its own `train_step`")
 @pytest.mark.parametrize(("size", "replicas"), [(4, 0), (None, 2)])
 @pytest.mark.parametrize(("stack", "cause"), REFUSED.values(), ids=REFUSED)
