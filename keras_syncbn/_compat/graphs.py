@@ -166,8 +166,7 @@ def may_select_rows(tensor: tf.Tensor) -> bool:
     """Whether the values in the data may decide how long a tensor is. An eager one always may."""
     if not tf.is_symbolic_tensor(tensor):
         return True
-    kinds = (kind for op in ancestors([tensor.op]) for kind in (op.type, *types_inside(op)))
-    return any(map(_SELECTING_ROWS.match, kinds))
+    return any(map(_SELECTING_ROWS.match, types_in(ancestors([tensor.op]))))
 
 
 def is_stateful(operation: tf.Operation) -> bool:
@@ -193,31 +192,34 @@ def is_between(operation: tf.Operation, first: tf.Operation, last: tf.Operation)
 def types_inside(operation: tf.Operation) -> set[str]:
     """Returns the types of all ops in the functions that an op calls, to any depth."""
     types: set[str] = set()
-    seen, waiting = {""}, [operation.node_def]
+    seen: set[str] = set()
+    waiting = [operation.node_def]
     while waiting:
-        for value in waiting.pop().attr.values():
-            for name in {function.name for function in (value.func, *value.list.func)} - seen:
-                seen.add(name)
-                if function := operation.graph._get_function(name):
-                    nodes = function.cached_definition.node_def
-                    types.update(node.op for node in nodes)
-                    waiting += nodes
+        for name in _functions_called_by(waiting.pop()) - seen:
+            seen.add(name)
+            if function := operation.graph._get_function(name):
+                nodes = function.cached_definition.node_def
+                types.update(node.op for node in nodes)
+                waiting += nodes
     return types
 
 
-def types_in(graph: tf.Graph) -> set[str]:
-    """Returns the types of a graph's ops, and of those in the functions that they call."""
-    return {kind for op in graph.get_operations() for kind in (op.type, *types_inside(op))}
+def types_in(operations: Iterable[tf.Operation]) -> set[str]:
+    """Returns the types of these ops, and of those in the functions that they call."""
+    return {kind for op in operations for kind in (op.type, *types_inside(op))}
+
+
+def _functions_called_by(node: tf.compat.v1.NodeDef) -> set[str]:
+    names = {each.name for value in node.attr.values() for each in (value.func, *value.list.func)}
+    return names - {""}
 
 
 def outputs_inside(tensor: tf.Tensor) -> list[tf.Tensor]:
     """Returns the tensor that this one is in each function that its op calls, such as a branch."""
     if not tensor.op.type.endswith(("PartitionedCall", "If", "Case")):
         return []
-    attributes = tensor.op.node_def.attr.values()
-    names = [each.name for value in attributes for each in (value.func, *value.list.func)]
-    inner = [tensor.graph._get_function(name).graph for name in names if name]
-    return [graph.outputs[tensor.value_index] for graph in inner]
+    functions = map(tensor.graph._get_function, _functions_called_by(tensor.op.node_def))
+    return [function.graph.outputs[tensor.value_index] for function in functions]
 
 
 def replace_input(operation: tf.Operation, index: int, tensor: tf.Tensor) -> None:

@@ -77,7 +77,7 @@ def _made(call: LossCall) -> Trial:
     trial.other_rows = next((t.name for t in others if t.shape.rank and t.shape[0] in rows), None)
     trial.knows_replicas |= any(op.type.startswith("Collective") for op in graph.get_operations())
     trial.reads_own_count = any(map(_is_number_of_rows, others))
-    trial.is_repeatable = not any(map(_EFFECTS.search, graphs.types_in(graph)))
+    trial.is_repeatable = not any(map(_EFFECTS.search, graphs.types_in(graph.get_operations())))
     return trial
 
 
