@@ -40,8 +40,7 @@ class Numbering:
         batch = [] if self._rows_of_batch is None else [tf.zeros([self._rows_of_batch], tf.float64)]
         for stack in batch + numbered:
             fits = tf.reduce_any(tf.size(stack) == flattened) & tf.reduce_all(stack > SHARED)
-            found = _stretched(stack, rows)
-            views = tf.where(fits & ~tf.math.is_nan(found), found, views)
+            views = _if_it_fits(stack, fits, views)
         views = self._unless_one_view(views)
         for stack in numbered:
             views = _if_as_long(stack, views)
@@ -132,8 +131,12 @@ def _filled(tensor: tf.Tensor, view: float) -> tf.Tensor:
 
 
 def _if_as_long(stack: tf.Tensor, otherwise: tf.Tensor) -> tf.Tensor:
+    return _if_it_fits(stack, tf.size(stack) == tf.size(otherwise), otherwise)
+
+
+def _if_it_fits(stack: tf.Tensor, fits: tf.Tensor, otherwise: tf.Tensor) -> tf.Tensor:
+    """Returns a stack's views for these rows if it fits and has a say, and else the other views."""
     found = _stretched(stack, tf.size(otherwise))
-    fits = tf.size(stack) == tf.size(otherwise)
     return tf.where(fits & ~tf.math.is_nan(found), found, otherwise)
 
 
