@@ -86,21 +86,21 @@ class Numbering:
         return _stretched(tf.range(shape[0]) / shape[0], shape[0] * shape[1])
 
     def _of_parts(self, parts: list[tf.Tensor]) -> tf.Tensor:
-        """A part may be a stack itself, as with crops of two sizes."""
-        numbered = []
-        for place, part in enumerate(parts):
-            views = _filled(part, 0.0 if graphs.may_have_rows(part) else SHARED)
-            if (inner := next(finding_stacks.behind(part), None)) is not None:
-                views = _if_as_long(self._of_stack(inner), views)
-            elif self._rows_of_batch is not None:
-                views = tf.where(self._is_sound(part) | (views == SHARED), views, UNKNOWN)
-            numbered.append((place + views) / len(parts))
+        numbered = [(place + self._of_part(part)) / len(parts) for place, part in enumerate(parts)]
         return tf.concat(numbered, 0)
 
-    def _is_sound(self, part: tf.Tensor) -> tf.Tensor:
-        """Whether a part that no stack has made is a slice of the batch, or its positions."""
-        is_slice = tf.shape(part)[0] <= self._rows_of_batch
-        return is_slice | tf.reduce_all(self.views(part, []) < UNKNOWN)
+    def _of_part(self, part: tf.Tensor) -> tf.Tensor:
+        """A part may be made of stacks itself, as with crops of two sizes."""
+        if not graphs.may_have_rows(part):
+            return _filled(part, SHARED)
+        stacks = list(finding_stacks.behind(part))
+        views = self.views(part, stacks)
+        if self._rows_of_batch is None:
+            return views
+        # Some of the batch's rows are one view, unless the nearest stack has just made them.
+        few = _filled(part, 0.0)
+        few = _if_as_long(self._of_stack(stacks[0]), few) if stacks else few
+        return tf.where(tf.size(views) <= self._rows_of_batch, few, views)
 
     def _of_gathered(self, gather: tf.Operation) -> tf.Tensor:
         """A mask keeps the order of the rows. Other places may have been made to change it."""

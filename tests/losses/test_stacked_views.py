@@ -72,6 +72,12 @@ STACKS = {
     "einsum": lambda model, x: model(
         tf.reshape(tf.einsum("bvc->vbc", tf.stack([x, x**2], 1)), (-1, 3))
     ),
+    "flattened and joined": lambda model, x: tf.concat(
+        [STACKS["flattened"](model, x), model(x)[:, :1]], 0
+    ),
+    "sliced and joined": lambda model, x: tf.concat(
+        [STACKS["two of three"](model, x), model(x)], 0
+    ),
     "masked rows": masked,
     "repeated": lambda model, x: model(tf.repeat(x, 2, 0)),
     "a loop over rows": lambda model, x: tf.map_fn(tf.tanh, model(tf.concat([x, x**2], 0))),
@@ -205,6 +211,10 @@ REFUSED = {
     "crops of views": (lambda model, x: crops(model, tf.concat([x, -x], 0)), "order of its rows"),
     "crops and a view": (
         lambda model, x: tf.concat([crops(model, x), model(x)], 0),
+        "order of its rows",
+    ),
+    "crops of views and a view": (
+        lambda model, x: tf.concat([crops(model, tf.concat([x, -x], 0)), model(x)], 0),
         "order of its rows",
     ),
     "function": (lambda model, x: tf.function(STACKS["concat"])(model, x), "order of its rows"),
